@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Exported, not interpolated, so that the shell never interprets a file name.
+export POSTS FEATURES OUT
+
+.PHONY: demo test lab export lint figures
+
+demo: $(READY)  ## Train on synthetic posts, or on POSTS=posts.csv [FEATURES=features.npz] [OUT=folder]
+	$(BIN)/captionkit demo $${POSTS:+"$$POSTS"} $${FEATURES:+--features "$$FEATURES"} $${OUT:+--out "$$OUT"}
+
+test: lint
+	$(BIN)/nbdev-test --n-workers 0 --skip-folder-re '^[_.]|^experiments$$'
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/index.ipynb
+
+export: $(READY)  ## After editing a notebook
+	$(BIN)/ruff format
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+figures: $(READY)  ## Rerun every experiment in place; needs the data sets of data/README.md
+	for notebook in nbs/experiments/*.ipynb; do \
+		TQDM_DISABLE=1 $(BIN)/papermill $$notebook $$notebook || exit 1; \
+	done
+	$(BIN)/nbdev-clean
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
