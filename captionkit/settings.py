@@ -111,6 +111,7 @@ class ImageSettings(Group):
     backbone_weights: str = ""
     image_size: int = bounded(224, 32, 1024)
     normalize: bool = True
+    backbone_precision: Literal["fp32", "bf16"] = "fp32"
 
 # %% ../nbs/settings.ipynb #bb5fdf7b
 @dataclass(frozen=True)
