@@ -35,6 +35,14 @@ class Layout:
         mask = torch.arange(max(int(sizes.max()), 1)) < sizes[:, None]
         return cls(mask, *mask.nonzero(as_tuple=True))
 
+    @classmethod
+    def full(cls, rows: int, length: int, device: torch.device) -> Self:
+        "Sequences of one length, made on the device."
+        tokens = torch.arange(rows * length, device=device)
+        return cls(
+            torch.ones(rows, length, dtype=torch.bool, device=device), tokens // length, tokens % length
+        )
+
     def pad(self, packed: Tensor) -> Tensor:
         "`[tokens, ...]` as `[batch, length, ...]`, with zeros for padding."
         flat = packed.new_zeros(self.mask.numel(), *packed.shape[1:])
@@ -73,6 +81,10 @@ class Batch:
     image: Tensor | None = None  # [batch, D] or [batch, cells, D]
     history: History | None = None
     captions: Captions | None = None
+
+    def truth(self) -> Captions:
+        assert self.captions is not None, "A loss needs a batch with captions."
+        return self.captions
 
 
 def to_device(value: Any, device: torch.device) -> Any:
