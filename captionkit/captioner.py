@@ -28,11 +28,7 @@ from .workspace import workspace
 
 # %% ../nbs/captioner.ipynb #b42113aa
 def feature_source(
-    model: Model,
-    backbone: Backbone | None,
-    features: PathLike | None,
-    cache: PathLike | None,
-    weights: Path | None,
+    model: Model, backbone: Backbone | None, features: PathLike | None, cache: PathLike | None, weights: Path | None
 ) -> FeatureSource | None:
     "Where the model's image features come from, if it reads any and they can be had."
     if not model.reads.image:
@@ -47,8 +43,9 @@ def check_images(posts: pd.DataFrame, model: Model) -> None:
     "Refuse posts without an image, if the model reads one."
     if model.reads.image and (missing := column(posts, "image").isna()).any():
         example = column(posts, "caption").fillna("")[missing].iloc[0][:40]
+        such_as = f", such as {example!r}" if example else ""
         raise ValueError(
-            f"{model.name} reads images, and {missing.sum()} post(s) have none{f', such as {example!r}' * bool(example)}. "
+            f"{model.name} reads images, and {missing.sum()} post(s) have none{such_as}. "
             "Fill the image column, or leave those posts out."
         )
 
@@ -56,9 +53,7 @@ def check_images(posts: pd.DataFrame, model: Model) -> None:
 class Captioner:
     "What `train` and `load` return."
 
-    def __init__(
-        self, run: RunFolder, record: dict[str, Any], model: Model, source: FeatureSource | None
-    ) -> None:
+    def __init__(self, run: RunFolder, record: dict[str, Any], model: Model, source: FeatureSource | None) -> None:
         self._run, self._record, self._model, self._source = run, record, model, source
         self._split, self._history = run.table("split"), run.table("history")
 
@@ -106,9 +101,7 @@ class Captioner:
         if history is None:
             past, lend = self._history[column(self._history, "user").isin(column(targets, "user"))], False
             if user is not None and past.empty and (self._model.reads.user or self._model.reads.history):
-                warnings.warn(
-                    f"{user!r} is not one of this run's users, so is captioned as a new user.", stacklevel=2
-                )
+                warnings.warn(f"{user!r} is not one of this run's users, so is captioned as a new user.", stacklevel=2)
         else:
             past = history_table(history)
             authors = column(past, "user").nunique()
@@ -122,9 +115,7 @@ class Captioner:
         "The best caption for each example."
         if decoding.get("seed") is None:
             decoding = decoding | {"seed": secrets.randbits(32)}
-        settings = DecodeSettings.only(
-            {"max_length": min(self._model.settings.data.max_words, 1000)} | decoding
-        )
+        settings = DecodeSettings.only({"max_length": min(self._model.settings.data.max_words, 1000)} | decoding)
         check_images(examples.posts, self._model)
         if self._model.reads.image:
             if self._source is None:

@@ -44,16 +44,12 @@ def rank(words: Tensor, scores: Tensor, length_penalty: float) -> list[list[int]
             caption = [word for word in row if word not in (PAD, EOS)]
             captions.append((EOS not in row, -score / (len(caption) + 1) ** length_penalty, caption))
     if not captions:
-        raise ValueError(
-            "The model's output is not a number. Check the scale of the features, or train it again."
-        )
+        raise ValueError("The model's output is not a number. Check the scale of the features, or train it again.")
     return [caption for *_, caption in sorted(captions)]
 
 # %% ../nbs/decoding.ipynb #a65b393f
 @torch.no_grad()
-def decode(
-    step: Step, state: State, settings: DecodeSettings, uniform: Tensor | None = None
-) -> list[list[list[int]]]:
+def decode(step: Step, state: State, settings: DecodeSettings, uniform: Tensor | None = None) -> list[list[list[int]]]:
     "Ranked captions for each row of `state`. Sampling needs `uniform`, `[rows, max_length]`."
     some = next(iter(state.values()))
     images, beam, device = len(some), settings.beam, some.device

@@ -18,9 +18,7 @@ def pick_device(name: str = "auto") -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"There is no device {name!r} here. Use device='auto', 'cpu', 'cuda' or 'mps'."
-        ) from error
+        raise ValueError(f"There is no device {name!r} here. Use device='auto', 'cpu', 'cuda' or 'mps'.") from error
 
 
 def describe_device(device: torch.device) -> str:
@@ -33,6 +31,4 @@ def describe_device(device: torch.device) -> str:
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     "The context for a training step's forward pass."
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(
-        device.type, torch.bfloat16, precision == "bf16" or (precision == "auto" and native)
-    )
+    return torch.autocast(device.type, torch.bfloat16, precision == "bf16" or (precision == "auto" and native))

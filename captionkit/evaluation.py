@@ -31,17 +31,11 @@ def with_saved_split(
     split = pd.Series(saved["split"].to_numpy()[rows], dtype="str").where(rows >= 0)
     given = column(posts, "split")
     if moved := int((given.notna() & split.isin(VISIBLE) & (given != split)).sum()):
-        warnings.warn(
-            f"{moved} post(s) had another split when the run was trained, and keep that one.", stacklevel=3
-        )
-    posts = posts.assign(
-        split=split.fillna(given), saved_row=np.where(rows < 0, len(saved), rows), restored=False
-    )
+        warnings.warn(f"{moved} post(s) had another split when the run was trained, and keep that one.", stacklevel=3)
+    posts = posts.assign(split=split.fillna(given), saved_row=np.where(rows < 0, len(saved), rows), restored=False)
     history = history.assign(saved_row=pd.Index(saved["id"]).get_indexer(history["id"]), restored=True)
     history = history[~history["saved_row"].isin(rows) & column(history, "user").isin(column(posts, "user"))]
-    table = pd.concat([history, posts[split != "dropped"]]).sort_values(
-        "saved_row", kind="stable", ignore_index=True
-    )
+    table = pd.concat([history, posts[split != "dropped"]]).sort_values("saved_row", kind="stable", ignore_index=True)
     return filter_and_split(table, settings, settled=table["saved_row"] < len(saved)).posts
 
 # %% ../nbs/evaluation.ipynb #d2a54252
@@ -79,9 +73,7 @@ def evaluate(
             f"drops them. Pass the whole table, or give new posts a split column that says {split!r}."
         )
     items, texts = group_items(examples, style, references)
-    about = items.posts.reindex(
-        columns=[name for name in ("image", "user", "time", "style") if name in items.posts]
-    )
+    about = items.posts.reindex(columns=[name for name in ("image", "user", "time", "style") if name in items.posts])
     if convert("shuffle_images", shuffle_images, bool):
         items = replace(items, posts=items.posts.assign(image=shuffled(column(items.posts, "image"))))
     captions, ids = captioner._write(items, {"seed": 0} | decoding), items.posts["id"].tolist()

@@ -50,9 +50,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged or is not captionkit's. Restore it from a copy.") from error
     if found > version:
-        raise ValueError(
-            f"{path} has format {found}, and this release reads up to {version}. Upgrade captionkit."
-        )
+        raise ValueError(f"{path} has format {found}, and this release reads up to {version}. Upgrade captionkit.")
     return content
 
 # %% ../nbs/files.ipynb #58ffc1f5
@@ -63,9 +61,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any] 
         partial.write_bytes(save(on_host, {"facts": json.dumps(facts or {})}))
 
 
-def read_tensors(
-    path: Path, remedy: str = "Restore it from a copy."
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, remedy: str = "Restore it from a copy.") -> tuple[dict[str, Tensor], dict[str, Any]]:
     "The tensors of a safetensors file, on the CPU, and its facts."
     try:
         with safe_open(path, "pt") as file:

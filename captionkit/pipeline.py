@@ -42,9 +42,7 @@ def check_trainable(prepared: Prepared, model: Model) -> None:
             "or relax min_posts, max_words, drop_duplicates or drop_camera_names."
         )
     if (model.reads.user or model.reads.history) and column(posts, "user").isna().all():
-        raise ValueError(
-            f"{model.name} is a personal model, and these posts have no user. Add a user column."
-        )
+        raise ValueError(f"{model.name} is a personal model, and these posts have no user. Add a user column.")
     check_images(posts, model)
 
 # %% ../nbs/pipeline.ipynb #7c638149
@@ -104,9 +102,7 @@ def train(
         }
         has_weights = earlier and (earlier["finished"] or any(run.checkpoints.glob("*")))
         if earlier and has_weights and (changed := differences(earlier, record)):
-            raise ValueError(
-                f"{out} holds a different run: {'; '.join(changed)}. Choose another out=, or delete it."
-            )
+            raise ValueError(f"{out} holds a different run: {'; '.join(changed)}. Choose another out=, or delete it.")
         if earlier and earlier["finished"]:
             log.info("This run is already finished.")
         else:
@@ -117,8 +113,7 @@ def train(
             losses = learner.fit(training, validation, run.checkpoints)
             if losses is not None and not len(validation):
                 warnings.warn(
-                    "There are no validation posts, so the last epoch was kept. Raise val_share.",
-                    stacklevel=2,
+                    "There are no validation posts, so the last epoch was kept. Raise val_share.", stacklevel=2
                 )
             run.model.mkdir(exist_ok=True)
             learner.save(run.model)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from .captioner import Captioner
-from .data.synthetic import EVENTS, OPENERS, SUBJECTS, TAGS
+from .data.synthetic import EVENTS, OPENERS, SUBJECTS, TAGS, planted_caption
 from .data.text import words
 from .metrics.intervals import mean_interval
 
@@ -20,28 +20,20 @@ PASS_MARK = 0.9
 NEAR, FAR = pd.Timedelta(minutes=20), pd.Timedelta(days=45)
 
 # %% ../nbs/probes.ipynb #7d514c33
-def says_only(captions: Iterable[str], truths: Iterable[str], choices: list[str]) -> np.ndarray:
+def says_only(captions: Iterable[str], truths: Iterable[str], choices: Iterable[str]) -> np.ndarray:
     "Whether each caption has exactly its truth among `choices`. An empty truth means none of them."
-    return np.array(
-        [set(words(caption)) & set(choices) == {truth} - {""} for caption, truth in zip(captions, truths)]
-    )
+    return np.array([set(words(caption)) & set(choices) == {truth} - {""} for caption, truth in zip(captions, truths)])
 
 # %% ../nbs/probes.ipynb #53ae8ac2
 def follows_event(captioner: Captioner, posts: pd.DataFrame) -> np.ndarray:
     "Whether each post passes the event probe. `posts` has one for each user."
     now = posts["time"].max()
-    events = [EVENTS[number % len(EVENTS)] for number in np.random.default_rng(0).permutation(len(posts))]
+    events = [list(EVENTS)[number % len(EVENTS)] for number in np.random.default_rng(0).permutation(len(posts))]
     subjects = [SUBJECTS[SUBJECTS.index(subject) - 1] for subject in posts["subject"]]
-    captions = [
-        f"{o} {s} at the {e} {t}" for o, s, e, t in zip(posts["opener"], subjects, events, posts["tag"])
-    ]
+    captions = list(map(planted_caption, posts["opener"], subjects, posts["tag"], events))
     history = pd.DataFrame({"user": posts["user"].tolist(), "caption": captions})
-    near, far = (
-        captioner.caption(posts, time=now, history=history.assign(time=now - age)) for age in (NEAR, FAR)
-    )
-    return says_only(near, events, EVENTS) & np.array(
-        [event not in words(text) for text, event in zip(far, events)]
-    )
+    near, far = (captioner.caption(posts, time=now, history=history.assign(time=now - age)) for age in (NEAR, FAR))
+    return says_only(near, events, EVENTS) & np.array([event not in words(text) for text, event in zip(far, events)])
 
 # %% ../nbs/probes.ipynb #87d05816
 def probe(captioner: Captioner, posts: pd.DataFrame) -> pd.DataFrame:

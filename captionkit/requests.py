@@ -30,9 +30,7 @@ def target_table(images: Images, **given: Any) -> pd.DataFrame:
         several = isinstance(images, Iterable) and not isinstance(images, str)
         names = list(images) if several else [images]  # type: ignore[arg-type]
         if wrong := [name for name in names if not isinstance(name, str | os.PathLike | int | np.integer)]:
-            raise ValueError(
-                f"An image is a path, or an ID of the features file, not a {type(wrong[0]).__name__}."
-            )
+            raise ValueError(f"An image is a path, or an ID of the features file, not a {type(wrong[0]).__name__}.")
         images = pd.DataFrame({"image": [os.path.expanduser(str(name)) for name in names]})
     if images.empty:
         return images
@@ -40,12 +38,8 @@ def target_table(images: Images, **given: Any) -> pd.DataFrame:
     for name, value in given.items():
         if value is not None:
             if not pd.api.types.is_scalar(value):
-                raise ValueError(
-                    f"{name}= is one value for all the images. To vary it, pass a table with that column."
-                )
-            checked = as_posts(
-                pd.DataFrame({name: [value]}, pd.Index([name], name="argument")), "caption()", None
-            )
+                raise ValueError(f"{name}= is one value for all the images. To vary it, pass a table with that column.")
+            checked = as_posts(pd.DataFrame({name: [value]}, pd.Index([name], name="argument")), "caption()", None)
             targets[name] = checked[name].repeat(len(targets)).array
     return targets
 
@@ -69,13 +63,8 @@ def join(targets: pd.DataFrame, history: pd.DataFrame, lend: bool, source: Featu
     place = np.where(place < 0, len(history), place)
     # Each target goes just before its own post, or at the end.
     order = np.argsort(np.concatenate([place, np.arange(len(history))]), kind="stable")
-    pool = pd.concat([targets.drop(columns="caption", errors="ignore"), history], ignore_index=True).iloc[
-        order
-    ]
+    pool = pd.concat([targets.drop(columns="caption", errors="ignore"), history], ignore_index=True).iloc[order]
     examples = make_examples(
-        pool.assign(user="") if lend else pool,
-        np.argsort(order)[: len(targets)],
-        order >= len(targets),
-        source,
+        pool.assign(user="") if lend else pool, np.argsort(order)[: len(targets)], order >= len(targets), source
     )
     return replace(examples, posts=examples.posts.assign(user=column(targets, "user"))).without_captions()

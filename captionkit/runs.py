@@ -30,9 +30,7 @@ RUN_VERSION = 1
 def saved_split(posts: pd.DataFrame, prepared: Prepared) -> pd.DataFrame:
     "The `id`, `user`, content `key` and `split` of each of `posts`."
     split = posts["id"].map(prepared.posts.set_index("id")["split"]).fillna("dropped")
-    return pd.DataFrame(
-        {"id": posts["id"], "user": column(posts, "user"), "key": content_keys(posts), "split": split}
-    )
+    return pd.DataFrame({"id": posts["id"], "user": column(posts, "user"), "key": content_keys(posts), "split": split})
 
 # %% ../nbs/runs.ipynb #abbc8669
 def fingerprint(split: pd.DataFrame, train: Examples, own_features: bool) -> str:
@@ -64,9 +62,7 @@ class RunFolder:
         try:
             lock.acquire()
         except Timeout as error:
-            raise OSError(
-                f"Another job is training in {self.path}. Wait for it, or choose another out=."
-            ) from error
+            raise OSError(f"Another job is training in {self.path}. Wait for it, or choose another out=.") from error
         try:
             for leftover in self.path.rglob(".*.partial"):
                 leftover.unlink()
@@ -74,9 +70,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(
-        self, record: dict[str, Any], split: pd.DataFrame, train: pd.DataFrame, weights: Path | None
-    ) -> None:
+    def start(self, record: dict[str, Any], split: pd.DataFrame, train: pd.DataFrame, weights: Path | None) -> None:
         packages = {name: version(name) for name in ("captionkit", "torch", "torchvision", "numpy", "pandas")}
         versions = {"python": platform.python_version(), **packages}
         write_json(self.path / "run.json", record | {"versions": versions, "finished": False}, RUN_VERSION)
@@ -110,9 +104,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return [f"model was {old['model']!r}"]
     free = {"device", "backbone_weights"}
     changed = [
-        name
-        for name, value in old["settings"].items()
-        if name not in free and new["settings"].get(name) != value
+        name for name, value in old["settings"].items() if name not in free and new["settings"].get(name) != value
     ]
     found = [f"{name} was {old['settings'][name]!r}" for name in changed]
     if not found and any(old[part] != new[part] for part in ("data", "backbone")):

@@ -121,6 +121,7 @@ class TrainSettings(Group):
     vocab_size: int = bounded(40_000, 1)
     min_count: int = bounded(1, 1)
     scale_features: bool = False
+    history_dropout: float = bounded(0.0, 0, 1)
     epochs: int = bounded(100, 1)
     patience: int = bounded(5, 1)
     monitor: Literal["loss", "cider"] = "loss"
@@ -158,6 +159,7 @@ PROFILES: dict[str, dict[str, Any]] = {
     "cpu": {
         "backbone": "timm/resnet50.a1_in1k",
         "scale_features": True,
+        "history_dropout": 0.3,
         "epochs": 60,
         "patience": 15,
         "monitor": "cider",

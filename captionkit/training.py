@@ -95,26 +95,18 @@ class Trainer:
         if self.checkpoint.exists():
             self.resume()
         settings = self.settings
-        with tqdm(
-            desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1
-        ) as progress:
+        with tqdm(desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1) as progress:
             while (
-                len(self.log) < settings.epochs
-                and len(self.log) - best_epoch(self.log, settings) < settings.patience
+                len(self.log) < settings.epochs and len(self.log) - best_epoch(self.log, settings) < settings.patience
             ):
                 epoch, started = len(self.log) + 1, time.perf_counter()
-                row = {
-                    f"{stage.name}_loss": self.run_stage(number, epoch)
-                    for number, stage in enumerate(self.stages)
-                }
+                row = {f"{stage.name}_loss": self.run_stage(number, epoch) for number, stage in enumerate(self.stages)}
                 check_finite(row, self.network, epoch)
                 self.network.eval()
                 row |= validate()
                 self.log.append({"epoch": epoch, **row, "seconds": time.perf_counter() - started})
                 if best_epoch(self.log, settings) == epoch:
-                    self.best = {
-                        name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()
-                    }
+                    self.best = {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
                 self.save()
                 progress.set_postfix(row, refresh=False)
                 progress.update()
@@ -154,9 +146,7 @@ def best_epoch(rows: Sequence[dict[str, float]], settings: TrainSettings) -> int
 
 
 def check_finite(losses: dict[str, float], network: nn.Module, epoch: int) -> None:
-    if not all(map(math.isfinite, losses.values())) or not all(
-        p.isfinite().all() for p in network.parameters()
-    ):
+    if not all(map(math.isfinite, losses.values())) or not all(p.isfinite().all() for p in network.parameters()):
         raise ValueError(
             f"The loss turned NaN or infinite in epoch {epoch}; earlier epochs are still in the checkpoint. "
             "Train into another folder with a lower learning_rate, or with scale_features=True."

@@ -55,9 +55,7 @@ def hub_facts(name: str) -> tuple[str, list[float], list[float]]:
     try:
         path = Path(hf_hub_download(name, "config.json" if timm else "preprocessor_config.json"))
         config = json.loads(path.read_text(encoding="utf-8"))
-        mean, std = (
-            config["pretrained_cfg"][key] if timm else config[f"image_{key}"] for key in ("mean", "std")
-        )
+        mean, std = (config["pretrained_cfg"][key] if timm else config[f"image_{key}"] for key in ("mean", "std"))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise OSError(
             f"The backbone {name!r} cannot be fetched from the Hugging Face hub ({type(error).__name__}). "
@@ -70,9 +68,7 @@ def describe_backbone(settings: ImageSettings, grid: bool = False) -> Backbone:
     "Pin down the backbone that `settings` name."
     name, size, revision, (mean, std) = settings.backbone, settings.image_size, "IMAGENET1K_V1", IMAGENET
     if settings.backbone_weights and name not in PAPERS_BACKBONES:
-        raise ValueError(
-            f"backbone_weights is for {', '.join(PAPERS_BACKBONES)}. Set backbone to one of them."
-        )
+        raise ValueError(f"backbone_weights is for {', '.join(PAPERS_BACKBONES)}. Set backbone to one of them.")
     if "/" in name:
         revision, mean, std = hub_facts(name)
     else:
@@ -135,9 +131,7 @@ def timm_network(backbone: Backbone, device: torch.device) -> Network:
     model = model.eval().to(device, memory_format=torch.channels_last)
     if not backbone.grid:
         return model
-    return lambda images: cells(
-        model.forward_intermediates(images, 1, norm=True, intermediates_only=True)[-1]
-    )
+    return lambda images: cells(model.forward_intermediates(images, 1, norm=True, intermediates_only=True)[-1])
 
 # %% ../../nbs/data/backbones.ipynb #8d3c4d71
 def transformers_network(backbone: Backbone, device: torch.device) -> Network:
@@ -159,9 +153,7 @@ def transformers_network(backbone: Backbone, device: torch.device) -> Network:
         hidden = model(pixel_values=images, **options).last_hidden_state
         if hidden.ndim == 4:
             return cells(hidden) if backbone.grid else hidden.mean((2, 3))
-        return (
-            hidden[:, -((backbone.size // model.config.patch_size) ** 2) :] if backbone.grid else hidden[:, 0]
-        )
+        return hidden[:, -((backbone.size // model.config.patch_size) ** 2) :] if backbone.grid else hidden[:, 0]
 
     return network
 

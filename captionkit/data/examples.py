@@ -58,10 +58,7 @@ class Examples:
     def take(self, rows: np.ndarray) -> Self:
         "Some of the examples."
         return replace(
-            self,
-            posts=self.posts.iloc[rows].reset_index(drop=True),
-            start=self.start[rows],
-            stop=self.stop[rows],
+            self, posts=self.posts.iloc[rows].reset_index(drop=True), start=self.start[rows], stop=self.stop[rows]
         )
 
     def without_captions(self) -> Self:

@@ -77,9 +77,7 @@ def content_hashes(paths: Sequence[str], memo: Store, faults: dict[str, Exceptio
 class CachedFeatures:
     "Features from pixels, computed once."
 
-    def __init__(
-        self, backbone: Backbone, cache: Path, device: torch.device, weights: Path | None = None
-    ) -> None:
+    def __init__(self, backbone: Backbone, cache: Path, device: torch.device, weights: Path | None = None) -> None:
         self.backbone, self.device, self.weights = backbone, device, weights
         key = digest(json.dumps(asdict(backbone), sort_keys=True)).hex()[:12]
         self.store = Store(cache / f"{backbone.name.rpartition('/')[2]}-{key}")
@@ -114,9 +112,7 @@ class CachedFeatures:
         ):
             for start in range(0, len(keys), step):
                 batch = keys[start : start + step]
-                pixels = {
-                    key: image for key, image in zip(batch, threads.map(read, batch)) if image is not None
-                }
+                pixels = {key: image for key, image in zip(batch, threads.map(read, batch)) if image is not None}
                 if pixels and not faults:  # after a fault we only look for more, so the report comes soon
                     self.store.add(list(pixels), self.extract(np.stack(list(pixels.values()))))
                 progress.update(len(batch))
@@ -129,20 +125,10 @@ def read_feature_file(path: Path) -> tuple[list[str], np.ndarray]:
     try:
         if path.is_dir():
             lines = (path / "ids.txt").read_text(encoding="utf-8-sig").split("\n")
-            return [line.strip() for line in lines if line.strip()], np.load(
-                path / "features.npy", mmap_mode="r"
-            )
+            return [line.strip() for line in lines if line.strip()], np.load(path / "features.npy", mmap_mode="r")
         with np.load(path) as file:
             return [name.strip() for name in file["ids"].astype(str).tolist()], file["features"]
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        EOFError,
-        FileNotFoundError,
-        zipfile.BadZipFile,
-    ) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"{path} is not a features file, or holds Python objects, which are never unpickled. Write it with "
             "np.savez(path, ids=np.array(ids, dtype=str), features=array), or as a folder with a UTF-8 ids.txt "
@@ -156,12 +142,7 @@ class FileFeatures:
     def __init__(self, path: PathLike, grid: bool = False) -> None:
         self.path = Path(path).expanduser()
         ids, array = read_feature_file(self.path)
-        if (
-            array.ndim not in (2, 3)
-            or array.dtype.kind not in "fiub"
-            or len(array) != len(ids)
-            or not array.size
-        ):
+        if array.ndim not in (2, 3) or array.dtype.kind not in "fiub" or len(array) != len(ids) or not array.size:
             raise ValueError(
                 f"{self.path} has {len(ids)} IDs and features of shape {array.shape} ({array.dtype}). "
                 "Features must be numbers, N x D or N x cells x D, with one row for each ID."
@@ -189,15 +170,11 @@ class FileFeatures:
         owners: dict[int | None, str] = {}
         for image, row in rows.items():
             if os.path.isabs(image) and owners.setdefault(row, image) != image:
-                raise ValueError(
-                    f"One ID in {self.path} fits both {owners[row]} and {image}. Use longer paths as IDs."
-                )
+                raise ValueError(f"One ID in {self.path} fits both {owners[row]} and {image}. Use longer paths as IDs.")
         features = Features(self.array, np.array([rows[image] for image in images]), self.average_cells)
         for start in range(0, len(images), 1024):
             batch = features[start : start + 1024]
             if not (finite := np.isfinite(batch).reshape(len(batch), -1).all(1)).all():
                 image = images[start + int(finite.argmin())]
-                raise ValueError(
-                    f"{self.path}: the features of {image!r} hold NaN or infinity. Compute them again."
-                )
+                raise ValueError(f"{self.path}: the features of {image!r} hold NaN or infinity. Compute them again.")
         return features

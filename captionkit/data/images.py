@@ -27,10 +27,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 def read_image(path: str, size: int) -> Image.Image:
     "The image, turned as its EXIF data says, at `size` by `size` pixels."
-    with (
-        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-        Image.open(path) as image,
-    ):
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), Image.open(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels")
         image.draft("RGB", (size, size))
@@ -42,9 +39,7 @@ def refuse_images(faults: Mapping[str, Exception]) -> None:
     if faults:
         lines = [f"  {path}: {getattr(error, 'strerror', None) or error}" for path, error in faults.items()]
         more = [f"  and {len(lines) - 50} more"] if len(lines) > 50 else []
-        kind = (
-            FileNotFoundError if all(isinstance(e, FileNotFoundError) for e in faults.values()) else OSError
-        )
+        kind = FileNotFoundError if all(isinstance(e, FileNotFoundError) for e in faults.values()) else OSError
         remedy = (
             "Fix these paths or remove their rows. In a table's file, paths are relative to that file. "
             "If they are the IDs of a features file, pass features=."

@@ -25,9 +25,7 @@ def group_items(
     if wanted:
         check_names("style of these references", [wanted.lower()], styles.unique())
     shared = column(posts, "user").isna() & column(posts, "image").notna()
-    item = (column(posts, "image") + "\0" + styles).where(
-        shared, pd.Series(np.arange(len(posts))).astype("str")
-    )
+    item = (column(posts, "image") + "\0" + styles).where(shared, pd.Series(np.arange(len(posts))).astype("str"))
     item = item[styles == wanted.lower()] if wanted else item
     numbers, names = pd.factorize(item)
     texts: list[list[str]] = [[] for _ in names]

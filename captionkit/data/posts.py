@@ -57,10 +57,8 @@ def find_posts(posts: pd.DataFrame, among: pd.DataFrame, keys: pd.Series) -> np.
     "Each post's row in `among`, whose content keys are `keys`, or -1 for a post that is not there."
     by_content = pd.Index(keys).get_indexer(content_keys(posts))
     by_id = pd.Index(column(among, "id")).get_indexer(posts["id"])
-    same_user = (
-        np.append(column(among, "user").fillna(""), None)[by_id]
-        == column(posts, "user").fillna("").to_numpy()
-    )
+    their_users = np.array([*column(among, "user").fillna(""), None])
+    same_user = their_users[by_id] == column(posts, "user").fillna("").to_numpy()
     return np.where(by_content >= 0, by_content, np.where(same_user, by_id, -1))
 
 # %% ../../nbs/data/posts.ipynb #40e7c38b
@@ -91,11 +89,7 @@ def check_values(posts: pd.DataFrame, where: Callable[[int], str]) -> None:
     split, ids = column(posts, "split"), column(posts, "id")
     faults = [
         ("split", split.notna() & ~split.isin(SPLITS), "is not a split. Use train, val or test"),
-        (
-            "id",
-            ids.notna() & ids.duplicated(),
-            "is an earlier post's id too. Make ids unique, or drop the column",
-        ),
+        ("id", ids.notna() & ids.duplicated(), "is an earlier post's id too. Make ids unique, or drop the column"),
         (
             "caption",
             column(posts, "caption").str.len() > MAX_CAPTION,
@@ -117,9 +111,7 @@ def as_posts(
 ) -> pd.DataFrame:
     "A checked copy of `table`, with the posts table's names and types, and an id for each post."
     if not isinstance(table, pd.DataFrame):
-        raise ValueError(
-            f"Expected a table of posts, not a {type(table).__name__}. Read a file with read_posts."
-        )
+        raise ValueError(f"Expected a table of posts, not a {type(table).__name__}. Read a file with read_posts.")
     posts = name_columns(table, source, columns or {}).reset_index(drop=True)
     if posts.empty:
         raise ValueError(f"There are no posts in {source}. It needs one row for each.")
@@ -145,28 +137,18 @@ def as_posts(
         posts["style"] = posts["style"].fillna("factual")
     if column(posts, "id").isna().any():
         posts["id"] = column(posts, "id").fillna(content_keys(posts))
-    return posts[
-        [name for name in COLUMNS if name in posts] + [name for name in posts if name not in COLUMNS]
-    ]
+    return posts[[name for name in COLUMNS if name in posts] + [name for name in posts if name not in COLUMNS]]
 
 # %% ../../nbs/data/posts.ipynb #f280872c
 READERS = {"csv": read_delimited, "tsv": read_delimited, "jsonl": read_json_lines, "parquet": read_parquet}
-SUFFIXES = {
-    ".csv": "csv",
-    ".txt": "csv",
-    ".tsv": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".parquet": "parquet",
-}
+SUFFIXES = {".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 
 def locate_images(images: pd.Series, folder: Path) -> pd.Series:
     "Absolute paths, if the images are files under `folder`."
     names = images.dropna().unique()
     paths = {
-        name: os.path.normpath(os.path.join(folder, os.path.expanduser(name.replace("\\", "/"))))
-        for name in names
+        name: os.path.normpath(os.path.join(folder, os.path.expanduser(name.replace("\\", "/")))) for name in names
     }
     return images.map(paths).astype("str") if any(map(os.path.isfile, paths.values())) else images
 
@@ -198,9 +180,7 @@ def read_posts(
         raise FileNotFoundError(f"{path} is not a file. Give the path of a table of posts.")
     format = format or SUFFIXES.get(path.suffix.lower())
     if format is None:
-        raise ValueError(
-            f"The name of {path} does not tell its format. Pass format=, one of {', '.join(READERS)}."
-        )
+        raise ValueError(f"The name of {path} does not tell its format. Pass format=, one of {', '.join(READERS)}.")
     check_names("format", [format], READERS)
     caption = next((theirs for theirs, ours in (columns or {}).items() if ours == "caption"), "caption")
     table = READERS[format](path, encoding, caption)

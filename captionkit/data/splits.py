@@ -123,9 +123,7 @@ class Prepared:
         return self.counts().to_frame().to_html()
 
 # %% ../../nbs/data/splits.ipynb #c7322a1d
-def filter_and_split(
-    posts: pd.DataFrame, settings: DataSettings, settled: pd.Series | None = None
-) -> Prepared:
+def filter_and_split(posts: pd.DataFrame, settings: DataSettings, settled: pd.Series | None = None) -> Prepared:
     "Prepare a checked table. A split that it already has is kept."
     reasons = reasons_to_drop(posts, settings, pd.Series(False, posts.index) if settled is None else settled)
     kept = posts[reasons.isna()]

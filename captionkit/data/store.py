@@ -48,13 +48,9 @@ class Store:
         "All the rows, memory-mapped."
         layout = read_json(self.folder / "store.json", STORE_VERSION)
         try:
-            return np.memmap(
-                self.folder / "rows.bin", layout["dtype"], "r", shape=(len(self.index), *layout["shape"])
-            )
+            return np.memmap(self.folder / "rows.bin", layout["dtype"], "r", shape=(len(self.index), *layout["shape"]))
         except (ValueError, FileNotFoundError) as error:
-            raise ValueError(
-                f"The cache {self.folder} is cut short. Delete it, and it will be refilled."
-            ) from error
+            raise ValueError(f"The cache {self.folder} is cut short. Delete it, and it will be refilled.") from error
 
     def add(self, keys: Sequence[bytes], rows: np.ndarray) -> None:
         "Append those rows whose keys are new."
@@ -65,13 +61,9 @@ class Store:
                 self.rows()  # refuses a newer or damaged store before we write to it
             else:
                 write_json(
-                    self.folder / "store.json",
-                    {"dtype": rows.dtype.str, "shape": rows.shape[1:]},
-                    STORE_VERSION,
+                    self.folder / "store.json", {"dtype": rows.dtype.str, "shape": rows.shape[1:]}, STORE_VERSION
                 )
             new = {key: position for position, key in enumerate(keys) if key not in self.index}
-            write_at(
-                self.folder / "rows.bin", len(self.index) * rows[0].nbytes, rows[list(new.values())].tobytes()
-            )
+            write_at(self.folder / "rows.bin", len(self.index) * rows[0].nbytes, rows[list(new.values())].tobytes())
             write_at(self.folder / "keys.bin", len(self.index) * KEY_BYTES, b"".join(new))
             self.refresh()

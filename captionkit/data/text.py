@@ -23,7 +23,7 @@ WORD = regex.compile(
       (?=[\#*0-9]\ufe0f?\u20e3|[\p{{Extended_Pictographic}}\p{{Regional_Indicator}}])\X  # a whole emoji
     | https?://\S*[\w/]
     | (?<!\w)[\#@]\w+
-    | (?=\w){UNSPACED}\p{{M}}*
+    | (?=[\p{{L}}\p{{N}}]){UNSPACED}\p{{M}}*
     | {RUN}(?:(?:['_-]|(?<=\d)[.,:/](?=\d)){RUN})*  # don't, well-known, 3.5
     """,
     regex.VERBOSE | regex.V1,

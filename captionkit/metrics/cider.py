@@ -44,6 +44,4 @@ class Cider:
             overlap = ours[:, : theirs.shape[1]][item].minimum(theirs).multiply(theirs).sum(axis=1)
             cosines += overlap / (norms(ours)[item] * self.norms[order])
         gap = np.maximum(candidates.lengths[item], 1) - np.maximum(self.references.ngrams.lengths, 1)
-        return (
-            10 / ORDERS * np.bincount(item, cosines * np.exp(-(gap**2) / (2 * SIGMA**2))) / np.bincount(item)
-        )
+        return 10 / ORDERS * np.bincount(item, cosines * np.exp(-(gap**2) / (2 * SIGMA**2))) / np.bincount(item)

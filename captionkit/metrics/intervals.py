@@ -16,9 +16,7 @@ def resampled_sums(units: np.ndarray, resamples: int = 2000) -> np.ndarray:
     rng, count = np.random.default_rng(0), len(units)
     sums = []
     for _ in range(0, resamples, 100):
-        times_drawn = np.stack(
-            [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(100)]
-        )
+        times_drawn = np.stack([np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(100)])
         sums.append(times_drawn @ units)
     return np.concatenate(sums)
 

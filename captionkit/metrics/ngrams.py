@@ -40,9 +40,7 @@ def count_ngrams(sentences: Sequence[Tokens], like: Ngrams | None = None) -> Ngr
     "The n-grams of each sentence, numbered to agree with `like`."
     lengths = np.array([len(sentence) for sentence in sentences], dtype=np.int64)
     owner = np.repeat(np.arange(len(sentences)), lengths)
-    known = (
-        like.columns if like else [pd.Index([], dtype=object)] + [pd.Index([], dtype=np.int64)] * (ORDERS - 1)
-    )
+    known = like.columns if like else [pd.Index([], dtype=object)] + [pd.Index([], dtype=np.int64)] * (ORDERS - 1)
     words, names = number(np.array(list(chain.from_iterable(sentences)), dtype=object), known[0])
     ends, starts, grams = np.cumsum(lengths)[owner], np.arange(len(words)), words
     counts, columns = [], []
@@ -51,9 +49,7 @@ def count_ngrams(sentences: Sequence[Tokens], like: Ngrams | None = None) -> Ngr
             fits = starts + order < ends[starts]
             starts = starts[fits]
             grams, names = number(grams[fits] << 32 | words[starts + order], known[order])
-        counts.append(
-            sparse.csr_array((np.ones(len(starts)), (owner[starts], grams)), (len(sentences), len(names)))
-        )
+        counts.append(sparse.csr_array((np.ones(len(starts)), (owner[starts], grams)), (len(sentences), len(names))))
         columns.append(names)
     return Ngrams(counts, columns, lengths)
 

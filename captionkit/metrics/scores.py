@@ -57,7 +57,8 @@ class Scorer:
         return Cider(self.references, self.corpus)
 
     def __call__(self, candidates: Sequence[Tokens], metrics: Sequence[str] = METRICS) -> dict[str, Measure]:
-        ngrams, measures = count_ngrams(candidates, self.references.ngrams), {}
+        ngrams = count_ngrams(candidates, self.references.ngrams)
+        measures: dict[str, Measure] = {}
         if "bleu" in metrics:
             statistics = bleu_statistics(ngrams, self.references)
             measures |= {f"bleu{n}": Measure(statistics, partial(bleu, n=n)) for n in (1, 2, 3, 4)}
@@ -91,9 +92,7 @@ class Scores:
 
     def table(self) -> pd.DataFrame:
         "Each corpus score with its 95% interval."
-        rows = [
-            (name, *bootstrap(self.units(name), measure.formula)) for name, measure in self.measures.items()
-        ]
+        rows = [(name, *bootstrap(self.units(name), measure.formula)) for name, measure in self.measures.items()]
         return pd.DataFrame(rows, columns=["metric", "value", "low", "high"])
 
     def __repr__(self) -> str:
@@ -159,7 +158,5 @@ def score(
     columns = {name: measure.formula(measure.statistics) for name, measure in measures.items()}
     index = pd.Index(list(written), name="id", tupleize_cols=False)
     per_item = pd.DataFrame({"caption": list(written.values()), "references": texts, **columns}, index)
-    totals = {
-        name: float(measure.formula(measure.statistics.sum(0)[None])[0]) for name, measure in measures.items()
-    }
+    totals = {name: float(measure.formula(measure.statistics.sum(0)[None])[0]) for name, measure in measures.items()}
     return Scores(totals, per_item, measures)

@@ -17,10 +17,7 @@ from .scores import Scores
 # %% ../../nbs/metrics/significance.ipynb #06eeb763
 def paired(ours: Scores, theirs: Scores, metric: str) -> tuple[float, float, float, float]:
     "Our score minus theirs, its 95% interval, and p."
-    difference, units = (
-        ours.corpus[metric] - theirs.corpus[metric],
-        [ours.units(metric), theirs.units(metric)],
-    )
+    difference, units = ours.corpus[metric] - theirs.corpus[metric], [ours.units(metric), theirs.units(metric)]
     if len(units[0]) < 2:
         return difference, np.nan, np.nan, np.nan
     first, second = (ours.measures[metric].formula(resampled_sums(rows)) for rows in units)
@@ -42,14 +39,8 @@ def compare(systems: Mapping[str, Scores]) -> pd.DataFrame:
 
     Users are resampled where there are several, and items otherwise.
     """
-    if (
-        not isinstance(systems, Mapping)
-        or not systems
-        or not all(isinstance(s, Scores) for s in systems.values())
-    ):
-        raise ValueError(
-            "Give results of evaluate or score by name: compare({'ours': scores, 'theirs': other})."
-        )
+    if not isinstance(systems, Mapping) or not systems or not all(isinstance(s, Scores) for s in systems.values()):
+        raise ValueError("Give results of evaluate or score by name: compare({'ours': scores, 'theirs': other}).")
     (first_name, first), tables = next(iter(systems.items())), {}
     for name, scores in systems.items():
         if item_set(scores) != item_set(first):

@@ -73,9 +73,7 @@ def add_model(cls: ModelClass, name: str) -> ModelClass:
         raise ValueError(f"{cls!r} is not a model. Subclass captionkit.Model.")
     # A notebook cell that is run again defines a new class of the same name.
     if name in MODELS and MODELS[name].__qualname__ != cls.__qualname__:
-        raise ValueError(
-            f"{class_path(MODELS[name])} is already registered as {name!r}. Choose another name."
-        )
+        raise ValueError(f"{class_path(MODELS[name])} is already registered as {name!r}. Choose another name.")
     cls.name, MODELS[name] = name, cls
     return cls
 
@@ -97,9 +95,7 @@ def find_model(model: str | type[Model]) -> type[Model]:
         try:
             model = getattr(importlib.import_module(module), name)
         except (ImportError, AttributeError) as error:
-            raise ValueError(
-                f"The model {model!r} cannot be imported ({error}). Check PYTHONPATH."
-            ) from error
+            raise ValueError(f"The model {model!r} cannot be imported ({error}). Check PYTHONPATH.") from error
     if not isinstance(model, type):
         raise ValueError(f"model= takes a name, a class or 'module:Class', not {model!r}.")
     return add_model(model, vars(model).get("name") or model.__name__)

@@ -60,9 +60,7 @@ def visible_slots(layout: Layout) -> Tensor:
 
 
 def feed_forward(width: int, dropout: float) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(width, 4 * width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(4 * width, width)
-    )
+    return nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(4 * width, width))
 
 # %% ../../nbs/models/layers.ipynb #3f512b37
 class EncoderLayer(nn.Module):
@@ -75,13 +73,9 @@ class EncoderLayer(nn.Module):
         self.dropout, self.residual = nn.Dropout(dropout), residual
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
-        attended = self.attention(
-            tokens, layout, self.attention.keys_values(tokens, layout), visible_slots(layout)
-        )
+        attended = self.attention(tokens, layout, self.attention.keys_values(tokens, layout), visible_slots(layout))
         inner = self.inner_norm(tokens + self.dropout(attended))
-        return self.outer_norm(
-            (tokens if self.residual == "paper" else inner) + self.dropout(self.mlp(inner))
-        )
+        return self.outer_norm((tokens if self.residual == "paper" else inner) + self.dropout(self.mlp(inner)))
 
 
 class Encoder(nn.Module):
@@ -128,9 +122,7 @@ class Decoder(nn.Module):
     def start(self, memory: Tensor, layout: Layout) -> dict[str, Tensor]:
         "The state before the first word. Every sequence of the memory has the same length."
         layers = cast(list[DecoderLayer], self.layers)
-        return {
-            f"memory{n}": layer.cross_attention.keys_values(memory, layout) for n, layer in enumerate(layers)
-        }
+        return {f"memory{n}": layer.cross_attention.keys_values(memory, layout) for n, layer in enumerate(layers)}
 
     def forward(
         self, tokens: Tensor, layout: Layout | None, state: dict[str, Tensor]

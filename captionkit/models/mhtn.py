@@ -52,18 +52,7 @@ class MHTNSettings(config.Group):
 
 # %% ../../nbs/models/mhtn.ipynb #6ac25b53
 MINUTE, HOUR, DAY = 60, 3600, 86_400
-THRESHOLDS = [
-    10 * MINUTE,
-    30 * MINUTE,
-    2 * HOUR,
-    6 * HOUR,
-    DAY,
-    3 * DAY,
-    6 * DAY,
-    10 * DAY,
-    30 * DAY,
-    90 * DAY,
-]
+THRESHOLDS = [10 * MINUTE, 30 * MINUTE, 2 * HOUR, 6 * HOUR, DAY, 3 * DAY, 6 * DAY, 10 * DAY, 30 * DAY, 90 * DAY]
 
 
 class TemporalEmbedding(nn.Module):
@@ -100,9 +89,7 @@ class UserGuidedAttention(nn.Module):
 
     def weights(self, long_term: Tensor, words: Tensor, layout: Layout) -> Tensor:
         "`[batch, length]`"
-        scores = self.omega(
-            torch.tanh(self.from_user(long_term).index_select(0, layout.row) + self.from_word(words))
-        )
+        scores = self.omega(torch.tanh(self.from_user(long_term).index_select(0, layout.row) + self.from_word(words)))
         return layout.pad(scores[:, 0]).masked_fill(~visible_slots(layout), -torch.inf).softmax(1)
 
     def forward(self, long_term: Tensor, words: Tensor, layout: Layout) -> Tensor:
@@ -131,9 +118,7 @@ class ShortTerm(nn.Module):
         super().__init__()
         self.temporal = TemporalEmbedding(settings.width) if settings.temporal else None
         self.dropout = nn.Dropout(settings.dropout)
-        self.encoder = (
-            RecurrentEncoder(settings.width) if settings.short_term_encoder == "rnn" else encoder(settings)
-        )
+        self.encoder = RecurrentEncoder(settings.width) if settings.short_term_encoder == "rnn" else encoder(settings)
         self.attention = UserGuidedAttention(settings.width)
 
     def forward(self, words: Tensor, history: History, long_term: Tensor) -> Tensor:
@@ -164,16 +149,14 @@ class MHTNNetwork(Network):
         long_term = self.long_term(batch.user if self.settings.long_term else torch.zeros_like(batch.user))
         slots = [long_term] if self.settings.long_term else []
         if self.short_term and (history := batch.history):
-            slots.append(
-                self.short_term(self.embed(history.words, history.layout.position), history, long_term)
-            )
+            slots.append(self.short_term(self.embed(history.words, history.layout.position), history, long_term))
         if self.image:
             slots.append(self.image(batch.image))
         return torch.stack([slot.float() for slot in slots], 1)
 
     def encode(self, batch: Batch) -> State:
         slots = self.modalities(batch)
-        layout = Layout.full(*slots.shape[:2], slots.device)
+        layout = Layout.full(slots.shape[0], slots.shape[1], slots.device)
         memory = self.multimodal(self.dropout(slots.flatten(0, 1)), layout)
         return self.decoder.start(memory, layout) | {"position": torch.zeros_like(batch.user)}
 
@@ -205,14 +188,7 @@ class MHTN(NeuralModel):
             "learning_rate": 3e-4,
             "warmup_steps": 4000,
         },
-        "cpu": {
-            "width": 128,
-            "heads": 4,
-            "layers": 1,
-            "clip_value": 0.1,
-            "learning_rate": 3e-3,
-            "warmup_steps": 100,
-        },
+        "cpu": {"width": 128, "heads": 4, "layers": 1, "clip_value": 0.1, "learning_rate": 1e-3, "warmup_steps": 100},
         "smoke": {"width": 32, "heads": 2, "layers": 1, "clip_value": 0.1, "learning_rate": 1e-2},
     }
 

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -82,9 +82,7 @@ def feature_moments(features: Features) -> tuple[Tensor, Tensor]:
 def sampling_noise(examples: Examples, decoding: DecodeSettings) -> Tensor:
     "Uniform numbers: `[examples, max_length]`."
     posts, seen, rows = examples.posts, Counter[str](), []
-    for key in (
-        file_names(posts) + "\0" + column(posts, "user").fillna("") + "\0" + column(posts, "style").fillna("")
-    ):
+    for key in file_names(posts) + "\0" + column(posts, "user").fillna("") + "\0" + column(posts, "style").fillna(""):
         seen[key] += 1
         rng = np.random.default_rng([decoding.seed, seen[key], *hashlib.sha256(key.encode()).digest()[:8]])
         rows.append(rng.random(decoding.max_length, np.float32))
@@ -94,7 +92,7 @@ def sampling_noise(examples: Examples, decoding: DecodeSettings) -> Tensor:
 class NeuralModel(Model):
     "A `Model` made from a `Network`. A model that reads the history has a `history` setting."
 
-    network_class: ClassVar[Callable[[Any, Sizes], Network]]
+    network_class: ClassVar[Callable[..., Network]]  # called with its settings and the Sizes
 
     def stages(self, train: Examples) -> list[Stage]:
         "What an epoch does. By default, every weight learns from every example."
@@ -104,17 +102,13 @@ class NeuralModel(Model):
         torch.manual_seed(self.settings.train.seed)
         self.sizes, self.network = sizes, type(self).network_class(self.settings.model, sizes).to(self.device)
 
-    def batcher(self, examples: Examples) -> Callable[[np.ndarray], Batch]:
+    def batcher(self, examples: Examples, history_dropout: float = 0) -> Callable[[np.ndarray], Batch]:
         history = self.settings.model.history if self.reads.history else 0
         batcher = Batcher(examples, self.vocabulary.encode, self.users, history)
 
         def scaled(rows: np.ndarray) -> Batch:
-            batch = batcher(rows)
-            return (
-                batch
-                if batch.image is None
-                else replace(batch, image=(batch.image - self.mean) / self.deviation)
-            )
+            batch = batcher(rows, history_dropout)
+            return batch if batch.image is None else replace(batch, image=(batch.image - self.mean) / self.deviation)
 
         return scaled
 
@@ -126,31 +120,21 @@ class NeuralModel(Model):
 
     def fit(self, train: Examples, val: Examples, folder: Path) -> pd.DataFrame:
         settings = self.settings.train
-        self.vocabulary = Vocabulary.fit(
-            train.posts["caption"].tolist(), settings.vocab_size, settings.min_count
-        )
+        self.vocabulary = Vocabulary.fit(train.posts["caption"].tolist(), settings.vocab_size, settings.min_count)
         if not self.vocabulary.words:
-            raise ValueError(
-                f"No word occurs {settings.min_count} times in the training posts. Lower min_count."
-            )
+            raise ValueError(f"No word occurs {settings.min_count} times in the training posts. Lower min_count.")
         self.users: list[str] = sorted(column(train.posts, "user").dropna().unique())
         self.mean, self.deviation = torch.zeros(1), torch.ones(1)
         if self.reads.image and settings.scale_features:
             self.mean, self.deviation = feature_moments(train.features)
-        self.build(
-            Sizes(len(self.vocabulary), len(self.users), train.features.shape[-1] if self.reads.image else 0)
-        )
-        trainer = Trainer(
-            self.network, self.stages(train), self.batcher(train), settings, folder / "checkpoint.safetensors"
-        )
+        self.build(Sizes(len(self.vocabulary), len(self.users), train.features.shape[-1] if self.reads.image else 0))
+        make_batch = self.batcher(train, settings.history_dropout)
+        trainer = Trainer(self.network, self.stages(train), make_batch, settings, folder / "checkpoint.safetensors")
         return trainer.fit(self.validator(val) if len(val) else dict)
 
     def validator(self, val: Examples) -> Callable[[], dict[str, float]]:
         "A function that gives the validation loss and, if it is monitored, greedy CIDEr-D."
-        scorer, blind = (
-            Scorer(tokenise([caption] for caption in val.posts["caption"])),
-            val.without_captions(),
-        )
+        scorer, blind = Scorer(tokenise([caption] for caption in val.posts["caption"])), val.without_captions()
 
         @torch.no_grad()
         def validate() -> dict[str, float]:
@@ -170,10 +154,7 @@ class NeuralModel(Model):
         captions = []
         for rows, batch in self.batches(examples, max(1, 256 // decoding.beam)):
             found = decode(
-                self.network.step,
-                self.network.encode(batch),
-                decoding,
-                None if noise is None else noise[rows],
+                self.network.step, self.network.encode(batch), decoding, None if noise is None else noise[rows]
             )
             captions += [[self.vocabulary.decode(caption) for caption in ranked] for ranked in found]
         return captions

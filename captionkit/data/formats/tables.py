@@ -49,18 +49,14 @@ def find_header(path: Path, text: str, caption: str) -> tuple[int, str]:
                 return number, separator
     first = next((line.strip()[:200] for line in lines if line.strip()), None)
     if first is None:
-        raise ValueError(
-            f"{path} is empty. It needs a header with a {caption!r} column, then one post a row."
-        )
+        raise ValueError(f"{path} is empty. It needs a header with a {caption!r} column, then one post a row.")
     raise ValueError(
         f"{path} has no {caption!r} column; it begins {first!r}. "
         "Add a header, or name the column: columns={'title': 'caption'}."
     )
 
 # %% ../../../nbs/data/formats/tables.ipynb #f388320d
-def split_rows(
-    path: Path, text: str, skip: int, separator: str, quoted: bool
-) -> Iterator[tuple[int, list[str]]]:
+def split_rows(path: Path, text: str, skip: int, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     "The line number and cells of each row that is not empty."
     reader = csv.reader(
         islice(io.StringIO(text, newline=""), skip, None),

@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, settings
+
+import captionkit as ck
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_workspace(tmp_path_factory):
+    "Runs and cached features go to a temporary workspace, not the checkout's."
+    folder = tmp_path_factory.mktemp("workspace")
+    (folder / "settings.ini").write_text("[captionkit]\ncache = cache\nruns = runs\nfigures = figures\nraw = raw\n")
+    before = Path.cwd()
+    os.chdir(folder)
+    yield folder
+    os.chdir(before)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    "The real data sets, where this machine has them."
+    for folder in (ROOT / "data/raw", ROOT.parent / "shared/data"):
+        if (folder / "fsa/posts.csv").exists() and (folder / "metrics").exists():
+            return folder
+    pytest.skip("needs the data sets of data/README.md")
+
+
+@pytest.fixture(scope="session")
+def posts_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("posts")
+
+
+@pytest.fixture(scope="session")
+def posts(posts_folder) -> pd.DataFrame:
+    return ck.synthetic_posts(posts_folder, users=8, posts_per_user=20)
+
+
+@pytest.fixture(scope="session")
+def mhtn_folder(posts, tmp_path_factory):
+    out = tmp_path_factory.mktemp("mhtn")
+    ck.train(posts, "mhtn", out=out, profile="smoke", epochs=12, device="cpu")
+    return out
+
+
+@pytest.fixture(scope="session")
+def mhtn(mhtn_folder):
+    return ck.load(mhtn_folder, device="cpu")

@@ -1,0 +1,99 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import captionkit as ck
+from captionkit.metrics.official import official_scores
+from captionkit.metrics.tokens import scoring_tokens
+
+SENTENCE = st.lists(st.sampled_from(["a", "dog", "runs", "#fun", "🎾", "да"]), max_size=9).map(" ".join)
+ITEMS = st.lists(st.tuples(SENTENCE, st.lists(SENTENCE, min_size=1, max_size=4)), min_size=2, max_size=7)
+
+
+def assert_parity(captions, references):
+    ours = ck.score(dict(enumerate(captions)), dict(enumerate(references)))
+    tokens = [[scoring_tokens(text) for text in texts] for texts in references]
+    corpus, per_item = official_scores([scoring_tokens(caption) for caption in captions], tokens)
+    assert ours.corpus == pytest.approx(corpus, abs=1e-6, rel=0)
+    np.testing.assert_allclose(ours.per_item[per_item.columns], per_item, atol=1e-6, rtol=0)
+
+
+@settings(max_examples=150)
+@given(ITEMS)
+def test_scores_equal_pycocoevalcaps(items):
+    captions, references = zip(*items)
+    assume(any(map(any, references)))  # pycocoevalcap fails when no reference has a word
+    assert_parity(captions, references)
+
+
+def test_scores_equal_pycocoevalcaps_on_real_captions(real_data):
+    magic = json.loads((real_data / "metrics/magic_coco.json").read_text())
+    assert_parity([item["prediction"] for item in magic], [item["captions"] for item in magic])
+
+
+def test_nothing_to_match_scores_zero():
+    scores = ck.score({1: "a dog", 2: "..."}, {1: ["!"], 2: ["?"]}, ["bleu", "cider"])
+    assert scores.corpus["cider"] == 0 and scores.corpus["bleu1"] < 1e-9
+
+
+def test_line_breaks_and_bars_score_as_spaces():
+    references = {1: ["a dog runs home"], 2: ["a cat"]}
+    plain = ck.score({1: "a dog runs", 2: "a cat"}, references).corpus
+    assert ck.score({1: "a\ndog ||| runs", 2: "a\r\ncat"}, references).corpus == plain
+
+
+def test_one_item_warns_unless_a_corpus_gives_the_frequencies():
+    references = {1: ["a dog runs home"], 2: ["a cat sits"], 3: ["the dog sits"]}
+    captions = {1: "a dog runs fast", 2: "cat", 3: "dog"}
+    with pytest.warns(UserWarning, match="corpus="):
+        assert ck.score({1: captions[1]}, {1: references[1]}).corpus["cider"] == 0
+    alone = ck.score({1: captions[1]}, {1: references[1]}, corpus=references).corpus["cider"]
+    assert alone == pytest.approx(ck.score(captions, references).per_item.cider[1]) and alone > 0
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (({1: "a"}, {2: ["a"]}), "lack a caption or references"),
+        (({1: "a"}, {1: []}), "one or more texts"),
+        (({1: ["a"]}, {1: ["a"]}), "one text"),
+        (({}, {}), "at least one item"),
+        (({1: "a"}, {1: ["a"]}, ["rouge"]), "'rouge_l'"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ck.score(*arguments)
+
+
+def system(right, order=None):
+    "Items are right or wrong outright, so ROUGE-L is the share that are right."
+    keys = range(len(right)) if order is None else order
+    return ck.score({n: "yes" if right[n] else "no" for n in keys}, dict.fromkeys(keys, "yes"), "rouge_l")
+
+
+def test_pairing_finds_a_difference_that_separate_intervals_hide():
+    number = np.arange(200)
+    table = ck.compare({"a": system(number < 100), "b": system(number < 110, order=number[::-1])}).set_index("system")
+    assert table.low["b"] < table.high["a"]
+    assert table.difference["b"] == pytest.approx(0.05)
+    assert 0.01 < table.difference_low["b"] < 0.05 < table.difference_high["b"] < 0.09 and table.p["b"] < 0.01
+    assert ck.compare({"a": system(number < 100), "b": system(number < 100)}).p[1] == 1
+
+
+def test_intervals_resample_users_where_there_are_any():
+    scores = system(np.arange(200) < 100)
+    by_item = scores.table().iloc[0]
+    scores.per_item["user"] = pd.array([f"u{n // 25}" for n in range(200)], dtype="str")
+    by_user = scores.table().iloc[0]
+    assert by_item.high - by_item.low == pytest.approx(2 * 1.96 * 0.5 / 200**0.5, abs=0.015)
+    assert by_user.high - by_user.low == pytest.approx(2 * 1.96 * 0.5 / 8**0.5, abs=0.08)
+
+
+def test_different_items_cannot_be_compared():
+    with pytest.raises(ValueError, match="different items"):
+        ck.compare({"a": system([True] * 3), "b": system([True] * 4)})

@@ -1,0 +1,26 @@
+import pytest
+
+import captionkit as ck
+from captionkit.probes import probe
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    return ck.prepare(ck.synthetic_posts(tmp_path_factory.mktemp("planted"))).posts
+
+
+@pytest.mark.parametrize(
+    "ablation, failed",
+    [
+        ({}, []),
+        ({"image": False}, ["subject"]),
+        ({"long_term": False}, ["habitual_words"]),
+        ({"temporal": False}, ["event"]),
+    ],
+    ids=str,
+)
+def test_mhtn_passes_every_probe_and_each_ablation_fails_its_own(planted, tmp_path, ablation, failed):
+    small = {"backbone": "pixels", "width": 64, "epochs": 18, "learning_rate": 3e-3, "monitor": "loss"}
+    table = probe(ck.train(planted, out=tmp_path, **small, **ablation), planted[planted.split == "test"])
+    assert table.metric[~table.passes].tolist() == failed, table
+    assert (table.value[~table.passes] < 0.3).all(), table
