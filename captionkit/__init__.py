@@ -12,7 +12,7 @@ import pkgutil
 
 from . import models
 from .captioner import Captioner, load
-from .data.posts import read_posts
+from .data.reading import read_posts
 from .data.similarity import similarity
 from .data.splits import prepare
 from .data.synthetic import synthetic_posts

@@ -8,6 +8,7 @@ __all__ = ['feature_source', 'check_images', 'Captioner', 'load']
 # %% ../nbs/captioner.ipynb #fa815348
 import secrets
 import warnings
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -23,7 +24,7 @@ from .files import PathLike
 from .models.interface import MODELS, Model
 from .requests import GivenHistory, Images, history_table, join, target_table
 from .runs import RunFolder
-from .settings import DecodeSettings, Settings
+from .settings import DecodeSettings, Settings, check_names
 from .workspace import workspace
 
 # %% ../nbs/captioner.ipynb #b42113aa
@@ -68,6 +69,11 @@ class Captioner:
         return sorted(self._split["user"][self._split["split"] == "train"].dropna().unique())
 
     @property
+    def styles(self) -> list[str]:
+        "The styles that `caption` takes."
+        return list(self._model.styles)
+
+    @property
     def losses(self) -> pd.DataFrame:
         "A row for each epoch; `kept` marks the one whose weights these are. Empty if the model has no epochs."
         path = self._run.path / "losses.csv"
@@ -93,29 +99,66 @@ class Captioner:
         count, and `time` defaults to that of the latest. `decoding` is `beam=`, or `sample=True` with
         `temperature=`, `top_p=` and `seed=`; also `max_length=` and `length_penalty=`.
         """
-        if style is not None and not self._model.reads.style and str(style).lower() != "factual":
-            raise ValueError(f"{self._model.name} does not write in styles. Leave out style=.")
         targets = target_table(images, user=user, time=time, style=style)
         if targets.empty:
             return []
+        captions = self._write(self._examples(targets, user, history, style), decoding)
+        return captions if pd.api.types.is_list_like(images) else captions[0]
+
+    def explain(
+        self,
+        image: PathLike | pd.DataFrame,
+        *,
+        caption: str | None = None,
+        user: str | None = None,
+        time: Any = None,
+        history: GivenHistory | None = None,
+        style: str | None = None,
+        **decoding: Any,
+    ) -> pd.DataFrame:
+        """What the model does at each word of `caption`, or of the caption that it writes. A row for each word.
+
+        A posts table is explained along its own captions, and an `id` column tells them apart.
+        """
+        targets = target_table(image, user=user, time=time, style=style, caption=caption)
+        if targets.empty:
+            raise ValueError("There is nothing to explain. Give an image, or a table with at least one post.")
+        examples = self._examples(targets, user, history, style)
+        self._check(examples)
+        captions = targets["caption"] if "caption" in targets else self._write(examples, decoding)
+        table = self._model.explain(replace(examples, posts=examples.posts.assign(caption=captions)))
+        ids = targets["id"].to_numpy()[table.pop("example")]
+        return table.assign(id=ids) if pd.api.types.is_list_like(image) else table
+
+    def _examples(
+        self, targets: pd.DataFrame, user: str | None, history: GivenHistory | None, style: str | None
+    ) -> Examples:
+        if style is not None and not self._model.reads.style and str(style).lower() != "factual":
+            raise ValueError(f"{self._model.name} does not write in styles. Leave out style=.")
         if history is None:
             past, lend = self._history[column(self._history, "user").isin(column(targets, "user"))], False
             if user is not None and past.empty and (self._model.reads.user or self._model.reads.history):
-                warnings.warn(f"{user!r} is not one of this run's users, so is captioned as a new user.", stacklevel=2)
+                warnings.warn(f"{user!r} is not one of this run's users, so is captioned as a new user.", stacklevel=3)
         else:
             past = history_table(history)
             authors = column(past, "user").nunique()
             lend = authors == 0 or (authors == 1 and column(targets, "user").nunique() <= 1)
             if not lend and column(targets, "user").isna().any():
                 raise ValueError("The history has several users' posts. Say whose to use with user=.")
-        captions = self._write(join(targets, past, lend, self._source), decoding)
-        return captions if pd.api.types.is_list_like(images) else captions[0]
+        return join(targets, past, lend, self._source)
 
     def _write(self, examples: Examples, decoding: dict[str, Any]) -> list[str]:
         "The best caption for each example."
         if decoding.get("seed") is None:
             decoding = decoding | {"seed": secrets.randbits(32)}
         settings = DecodeSettings.only({"max_length": min(self._model.settings.data.max_words, 1000)} | decoding)
+        self._check(examples)
+        return [ranked[0] for ranked in self._model.caption(examples.without_captions(), settings)]
+
+    def _check(self, examples: Examples) -> None:
+        "Refuse a style, or features, that the model was not trained on."
+        if self._model.reads.style:
+            check_names("style", column(examples.posts, "style").dropna().unique(), self.styles)
         check_images(examples.posts, self._model)
         if self._model.reads.image:
             if self._source is None:
@@ -127,10 +170,11 @@ class Captioner:
                     f"These features have shape {shape}, and the run was trained on {self._record['feature_shape']}. "
                     "Pass features that were made in the same way."
                 )
-        return [ranked[0] for ranked in self._model.caption(examples.without_captions(), settings)]
 
     def __repr__(self) -> str:
-        return f"Captioner({self._model.name}, {len(self.users)} users, in {self._run.path.name!r})"
+        return (
+            f"Captioner({self._model.name}, {len(self.users)} users, styles {self.styles}, in {self._run.path.name!r})"
+        )
 
 # %% ../nbs/captioner.ipynb #20d97682
 def load(

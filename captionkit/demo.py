@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .data.posts import read_posts
+from .data.reading import read_posts
 from .data.synthetic import synthetic_posts
 from .evaluation import evaluate
 from .files import whole
@@ -23,7 +23,7 @@ from .settings import DataSettings
 from .workspace import workspace
 
 # The drawings need no pretrained backbone, and their captions are learned in a few epochs.
-SYNTHETIC_SETTINGS: dict[str, Any] = {"backbone": "pixels", "epochs": 20, "learning_rate": 3e-3, "monitor": "loss"}
+SYNTHETIC_SETTINGS: dict[str, Any] = {"backbone": "pixels", "epochs": 20, "monitor": "loss"}
 
 # %% ../nbs/demo.ipynb #c9e9a4d9
 def demo_folder(path: Path | None, features: Path | None, settings: dict[str, Any]) -> Path:

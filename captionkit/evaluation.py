@@ -73,7 +73,9 @@ def evaluate(
             f"drops them. Pass the whole table, or give new posts a split column that says {split!r}."
         )
     items, texts = group_items(examples, style, references)
-    about = items.posts.reindex(columns=[name for name in ("image", "user", "time", "style") if name in items.posts])
+    about = items.posts.reindex(
+        columns=[name for name in ("image", "image_id", "user", "time", "style") if name in items.posts]
+    )
     if convert("shuffle_images", shuffle_images, bool):
         items = replace(items, posts=items.posts.assign(image=shuffled(column(items.posts, "image"))))
     captions, ids = captioner._write(items, {"seed": 0} | decoding), items.posts["id"].tolist()

@@ -16,7 +16,7 @@ import pandas as pd
 
 from .data.examples import Examples, make_examples
 from .data.features import FeatureSource
-from .data.posts import as_posts, column, content_keys, find_posts
+from .data.posts import as_posts, as_text, column, content_keys, find_posts
 from .files import PathLike
 from .settings import check_names
 
@@ -34,7 +34,9 @@ def target_table(images: Images, **given: Any) -> pd.DataFrame:
         images = pd.DataFrame({"image": [os.path.expanduser(str(name)) for name in names]})
     if images.empty:
         return images
-    targets = as_posts(images, "the images to caption", needs=None)
+    targets = as_posts(images.drop(columns="id", errors="ignore"), "the images to caption", needs=None)
+    if "id" in images:  # a post may be asked for twice, so these need not be unique
+        targets["id"] = as_text(images["id"]).reset_index(drop=True).fillna(targets["id"])
     for name, value in given.items():
         if value is not None:
             if not pd.api.types.is_scalar(value):

@@ -20,7 +20,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from .data.examples import Examples
-from .data.posts import COLUMNS, column, content_keys
+from .data.posts import COLUMNS, column, content_keys, file_names
 from .data.splits import Prepared
 from .files import read_json, whole, write_json
 
@@ -28,9 +28,17 @@ RUN_VERSION = 1
 
 # %% ../nbs/runs.ipynb #ce630971
 def saved_split(posts: pd.DataFrame, prepared: Prepared) -> pd.DataFrame:
-    "The `id`, `user`, content `key` and `split` of each of `posts`."
+    "The `id`, `user`, `image` name, content `key` and `split` of each of `posts`."
     split = posts["id"].map(prepared.posts.set_index("id")["split"]).fillna("dropped")
-    return pd.DataFrame({"id": posts["id"], "user": column(posts, "user"), "key": content_keys(posts), "split": split})
+    return pd.DataFrame(
+        {
+            "id": posts["id"],
+            "user": column(posts, "user"),
+            "image": file_names(posts),
+            "key": content_keys(posts),
+            "split": split,
+        }
+    )
 
 # %% ../nbs/runs.ipynb #abbc8669
 def fingerprint(split: pd.DataFrame, train: Examples, own_features: bool) -> str:
@@ -102,7 +110,7 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     "How the run that is asked for differs from the one in the folder."
     if old["model"] != new["model"]:
         return [f"model was {old['model']!r}"]
-    free = {"device", "backbone_weights"}
+    free = {"device", "backbone_weights", "share_factual"}
     changed = [
         name for name, value in old["settings"].items() if name not in free and new["settings"].get(name) != value
     ]

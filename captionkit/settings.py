@@ -130,6 +130,7 @@ class TrainSettings(Group):
     warmup_steps: int = bounded(0, 0)
     clip_value: float = bounded(0.0, 0)
     seed: int = bounded(0, 0, 2**32 - 1)
+    share_factual: str = ""
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
 

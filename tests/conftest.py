@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import captionkit as ck
+from captionkit.data.synthetic_styled import synthetic_styled
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,7 +21,8 @@ ROOT = Path(__file__).parent.parent
 def scratch_workspace(tmp_path_factory):
     "Runs and cached features go to a temporary workspace, not the checkout's."
     folder = tmp_path_factory.mktemp("workspace")
-    (folder / "settings.ini").write_text("[captionkit]\ncache = cache\nruns = runs\nfigures = figures\nraw = raw\n")
+    shutil.copy(ROOT / "settings.ini", folder)
+    (folder / "nbs").symlink_to(ROOT / "nbs")
     before = Path.cwd()
     os.chdir(folder)
     yield folder
@@ -43,6 +46,11 @@ def posts_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def posts(posts_folder) -> pd.DataFrame:
     return ck.synthetic_posts(posts_folder, users=8, posts_per_user=20)
+
+
+@pytest.fixture(scope="session")
+def styled(tmp_path_factory) -> pd.DataFrame:
+    return synthetic_styled(tmp_path_factory.mktemp("styled"), ["positive", "negative"], images=80)
 
 
 @pytest.fixture(scope="session")

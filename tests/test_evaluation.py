@@ -73,3 +73,10 @@ def test_beam_one_is_greedy_and_a_seed_fixes_a_sample(mhtn, posts):
 def test_an_unknown_user_is_captioned_with_a_warning(mhtn, posts):
     with pytest.warns(UserWarning, match="new user"):
         assert mhtn.caption(posts.image[0], user="synthetic-0") == mhtn.caption(posts.image[0])
+
+
+def test_another_data_set_with_the_same_ids_is_not_taken_for_seen(posts, tmp_path):
+    numbered = posts.assign(id=range(len(posts)))
+    parrot = ck.train(numbered, "repeat_last", out=tmp_path)
+    other = numbered.assign(image=numbered.image + ".other", caption=numbered.caption + " other", split="test")
+    assert len(ck.evaluate(parrot, other).per_item) == len(posts)

@@ -86,6 +86,7 @@ def test_a_row_never_sees_itself_or_a_later_row_of_its_time(parrot, diary):
     assert parrot.caption(diary, history=diary) == expected
     assert parrot.caption(diary.drop(columns="caption")) == expected
     assert parrot.caption(diary[::-1]) == expected[::-1]
+    assert parrot.caption(diary.iloc[[2, 2]]) == ["two", "two"]
 
 
 def test_a_given_history_is_sorted_and_cut_at_the_time(parrot):

@@ -119,3 +119,9 @@ def test_images_are_relative_to_the_table_and_ids_are_not(tmp_path):
         assert tables[-1].image[0] == str(folder / "images/a.jpg")
     assert tables[0].id[0] == tables[1].id[0]
     assert (tables[0].likes[0], tables[0].zip[0]) == (3, "01234")
+
+
+def test_accents_and_spaces_as_other_systems_write_them_change_no_identity(tmp_path):
+    composed = read(tmp_path, "user,caption\nZo\u00eb B,caf\u00e9 time\n")
+    decomposed = read(tmp_path, "user,caption\nZoe\u0308\u00a0B,cafe\u0301\u00a0time\n")
+    assert composed[["id", "user"]].equals(decomposed[["id", "user"]])

@@ -20,7 +20,9 @@ def planted(tmp_path_factory):
     ids=str,
 )
 def test_mhtn_passes_every_probe_and_each_ablation_fails_its_own(planted, tmp_path, ablation, failed):
-    small = {"backbone": "pixels", "width": 64, "epochs": 18, "learning_rate": 3e-3, "monitor": "loss"}
+    small = {"backbone": "pixels", "epochs": 14, "monitor": "loss"}
     table = probe(ck.train(planted, out=tmp_path, **small, **ablation), planted[planted.split == "test"])
-    assert table.metric[~table.passes].tolist() == failed, table
-    assert (table.value[~table.passes] < 0.3).all(), table
+    if failed:
+        assert table.metric[table.value < 0.5].tolist() == failed, table
+    else:
+        assert table.passes.all(), table

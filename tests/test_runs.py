@@ -76,7 +76,7 @@ def test_resuming_with_other_data_or_settings_is_refused(unfinished, posts):
 
 
 def test_a_truncated_checkpoint_names_the_remedy(unfinished, posts):
-    checkpoint = unfinished / "checkpoints/checkpoint.safetensors"
+    checkpoint = unfinished / "checkpoints/phase1.safetensors"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-100])
     with pytest.raises(ValueError, match="Delete it"):
         ck.train(posts, out=unfinished, **RECIPE)

@@ -50,6 +50,11 @@ class Layout:
         "`[batch, length, ...]` as `[tokens, ...]`."
         return padded.flatten(0, 1).index_select(0, self.row * self.mask.shape[1] + self.position)
 
+    def by_time(self) -> tuple[Tensor, Tensor, list[int]]:
+        "For a recurrent loop: the rows, longest first; the tokens, step by step; and how many rows each step has."
+        rows = self.mask.sum(1).argsort(descending=True, stable=True)
+        return rows, (self.position * len(rows) + rows.argsort()[self.row]).argsort(), self.mask.sum(0).tolist()
+
 # %% ../../nbs/data/batches.ipynb #8a3327a0
 @dataclass(frozen=True)
 class History:
@@ -67,6 +72,7 @@ class Captions:
     inputs: Tensor  # [tokens], [BOS] and the words
     targets: Tensor  # [tokens], the words and [EOS]
     layout: Layout
+    labels: Tensor | None = None  # [tokens], 1 where the target carries the sentiment
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class Batch:
     image: Tensor | None = None  # [batch, D] or [batch, cells, D]
     history: History | None = None
     captions: Captions | None = None
+    style: int = 0  # of the whole batch; 0 is factual
 
     def truth(self) -> Captions:
         assert self.captions is not None, "A loss needs a batch with captions."

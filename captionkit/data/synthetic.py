@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from .drawings import SCENES, draw
-from .posts import read_posts
+from .reading import read_posts
 from ..files import PathLike, whole
 from ..settings import convert
 

@@ -8,7 +8,7 @@ __all__ = ['MODELS', 'ModelClass', 'Reads', 'Model', 'class_path', 'add_model', 
 # %% ../../nbs/models/interface.ipynb #8f48cf30
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
@@ -39,6 +39,7 @@ class Model(ABC):
     Settings: ClassVar[type[config.Group]] = config.Group  # its own settings, as a frozen dataclass
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # what it changes in `paper`, `cpu` and `smoke`
     reads: Any = Reads(image="pooled")
+    styles: Sequence[str] = ("factual",)  # a model that reads the style lists its own
 
     def __init__(self, settings: config.Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device
@@ -50,6 +51,10 @@ class Model(ABC):
     @abstractmethod
     def caption(self, examples: Examples, decoding: config.DecodeSettings) -> list[list[str]]:
         "For each example, one or more captions, best first."
+
+    def explain(self, examples: Examples) -> pd.DataFrame:
+        "What the model does at each word of each example's caption. Its `example` column numbers them."
+        raise ValueError(f"{self.name} has no explain. sflstm has one.")
 
     def save(self, folder: Path) -> None:
         "Write what `fit` learned."

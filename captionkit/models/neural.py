@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from ..data.batches import Batch, Batcher, to_device
 from ..data.examples import Examples
 from ..data.features import Features
+from ..data.items import group_items
 from ..data.posts import column, file_names
 from ..data.text import UNK, Vocabulary
 from ..decoding import State, decode
@@ -43,6 +44,7 @@ class Sizes:
     words: int
     users: int
     features: int
+    styles: tuple[str, ...] = ("factual",)
 
 
 class Network(nn.Module, ABC):
@@ -98,25 +100,40 @@ class NeuralModel(Model):
         "What an epoch does. By default, every weight learns from every example."
         return [Stage("train", np.arange(len(train)), list(self.network.parameters()), self.network.loss)]
 
+    def phases(self, train: Examples, val: Examples) -> list[tuple[list[Stage], Examples]]:
+        "Lists of stages, each trained until its validation examples stop improving. By default there is one."
+        return [(self.stages(train), val)]
+
+    def find_styles(self, train: Examples) -> tuple[str, ...]:
+        return ("factual",)
+
     def build(self, sizes: Sizes) -> None:
         torch.manual_seed(self.settings.train.seed)
+        self.styles = tuple(sizes.styles)
         self.sizes, self.network = sizes, type(self).network_class(self.settings.model, sizes).to(self.device)
+
+    def style_numbers(self, examples: Examples) -> np.ndarray:
+        "Each example's place in `styles`. A model that does not read the style takes all as factual."
+        return pd.Index(self.styles).get_indexer(column(examples.posts, "style")).clip(min=0)
 
     def batcher(self, examples: Examples, history_dropout: float = 0) -> Callable[[np.ndarray], Batch]:
         history = self.settings.model.history if self.reads.history else 0
         batcher = Batcher(examples, self.vocabulary.encode, self.users, history)
+        styles = self.style_numbers(examples)
 
         def scaled(rows: np.ndarray) -> Batch:
-            batch = batcher(rows, history_dropout)
+            batch = replace(batcher(rows, history_dropout), style=int(styles[rows[0]]))
             return batch if batch.image is None else replace(batch, image=(batch.image - self.mean) / self.deviation)
 
         return scaled
 
     def batches(self, examples: Examples, size: int = 128) -> Iterator[tuple[np.ndarray, Batch]]:
-        "The examples in order, on the device."
-        make_batch = self.batcher(examples)
-        for rows in np.split(np.arange(len(examples)), range(size, len(examples), size)):
-            yield rows, to_device(make_batch(rows), self.device)
+        "Row numbers and their batch, on the device. A batch has one style."
+        make_batch, styles = self.batcher(examples), self.style_numbers(examples)
+        for style in np.unique(styles):
+            same = np.flatnonzero(styles == style)
+            for rows in np.split(same, range(size, len(same), size)):
+                yield rows, to_device(make_batch(rows), self.device)
 
     def fit(self, train: Examples, val: Examples, folder: Path) -> pd.DataFrame:
         settings = self.settings.train
@@ -127,14 +144,18 @@ class NeuralModel(Model):
         self.mean, self.deviation = torch.zeros(1), torch.ones(1)
         if self.reads.image and settings.scale_features:
             self.mean, self.deviation = feature_moments(train.features)
-        self.build(Sizes(len(self.vocabulary), len(self.users), train.features.shape[-1] if self.reads.image else 0))
-        make_batch = self.batcher(train, settings.history_dropout)
-        trainer = Trainer(self.network, self.stages(train), make_batch, settings, folder / "checkpoint.safetensors")
-        return trainer.fit(self.validator(val) if len(val) else dict)
+        features = train.features.shape[-1] if self.reads.image else 0
+        self.build(Sizes(len(self.vocabulary), len(self.users), features, self.find_styles(train)))
+        make_batch, logs = self.batcher(train, settings.history_dropout), []
+        for phase, (stages, watched) in enumerate(self.phases(train, val), 1):
+            trainer = Trainer(self.network, stages, make_batch, settings, folder / f"phase{phase}.safetensors")
+            logs.append(trainer.fit(self.validator(watched) if len(watched) else dict).assign(phase=phase))
+        return pd.concat(logs, ignore_index=True).assign(epoch=lambda log: log.index + 1)
 
     def validator(self, val: Examples) -> Callable[[], dict[str, float]]:
         "A function that gives the validation loss and, if it is monitored, greedy CIDEr-D."
-        scorer, blind = Scorer(tokenise([caption] for caption in val.posts["caption"])), val.without_captions()
+        items, references = group_items(val)
+        scorer, blind = Scorer(tokenise(references)), items.without_captions()
 
         @torch.no_grad()
         def validate() -> dict[str, float]:
@@ -151,13 +172,13 @@ class NeuralModel(Model):
     def caption(self, examples: Examples, decoding: DecodeSettings) -> list[list[str]]:
         self.network.eval()
         noise = sampling_noise(examples, decoding).to(self.device) if decoding.sample else None
-        captions = []
+        captions: dict[int, list[str]] = {}
         for rows, batch in self.batches(examples, max(1, 256 // decoding.beam)):
             found = decode(
                 self.network.step, self.network.encode(batch), decoding, None if noise is None else noise[rows]
             )
-            captions += [[self.vocabulary.decode(caption) for caption in ranked] for ranked in found]
-        return captions
+            captions |= {row: list(map(self.vocabulary.decode, ranked)) for row, ranked in zip(rows, found)}
+        return [captions[row] for row in range(len(examples))]
 
     def save(self, folder: Path) -> None:
         scale = {"feature_mean": self.mean, "feature_deviation": self.deviation}

@@ -1,0 +1,185 @@
+"""The styled models' training, and their baselines."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from test_sflstm import CAPTIONS, network_and_batch
+from torch import nn
+from torch.testing import assert_close
+
+import captionkit as ck
+from captionkit.blocks import score_blocks
+from captionkit.data.synthetic_styled import FACTS
+from captionkit.data.text import UNK
+from captionkit.models.finetuned import squared_distance
+from captionkit.models.neural import Sizes
+from captionkit.models.senticap import SentiCapNetwork, SentiCapSettings
+from captionkit.models.stylenet import FactoredLSTM
+from captionkit.training import Trainer
+
+RECIPE = {"profile": "smoke", "epochs": 3, "batch_size": 16, "device": "cpu"}
+STYLED = ["sflstm", "finetuned", "stylenet", "lstm_transfer", "senticap"]
+
+
+def weights(folder):
+    return (folder / "model/weights.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "model, settings", [(name, {}) for name in STYLED] + [("sflstm", {"move_words": False})], ids=str
+)
+def test_a_stage_moves_all_its_own_weights_and_no_others_by_one_bit(
+    styled, tmp_path, monkeypatch, model, settings, precision
+):
+    run_pass, seen = Trainer.run_pass, set()
+
+    def watched(trainer, number, epoch):
+        before = {name: value.clone() for name, value in trainer.network.state_dict().items()}
+        loss = run_pass(trainer, number, epoch)
+        moved = {name for name, value in trainer.network.state_dict().items() if not value.equal(before[name])}
+        own = {"factual": ("image.", "factual."), "style_negative": "styled.0.", "style_positive": "styled.1."}
+        assert moved == {name for name in before if name.startswith(own[trainer.stages[number].name])}
+        seen.add(trainer.stages[number].name)
+        return loss
+
+    monkeypatch.setattr(Trainer, "run_pass", watched)
+    ck.train(styled, model, out=tmp_path, **RECIPE | settings | {"epochs": 2, "precision": precision})
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize("model, order", [("sflstm", "fnpfnp"), ("stylenet", "fnpfnp"), ("finetuned", "ffnpnp")])
+def test_the_stages_run_in_the_methods_order_and_resume_exactly(styled, tmp_path, monkeypatch, model, order):
+    run_pass, passes, recipe = Trainer.run_pass, [], RECIPE | {"epochs": 2}
+
+    def watched(trainer, number, epoch):
+        passes.append(trainer.stages[number].name.removeprefix("style_")[0])
+        if len(passes) == 12:
+            raise KeyboardInterrupt
+        return run_pass(trainer, number, epoch)
+
+    monkeypatch.setattr(Trainer, "run_pass", watched)
+    ck.train(styled, model, out=tmp_path / "whole", **recipe)
+    assert "".join(passes) == order
+    with pytest.raises(KeyboardInterrupt):
+        ck.train(styled, model, out=tmp_path / "resumed", **recipe)
+    ck.train(styled, model, out=tmp_path / "resumed", **recipe)
+    assert len(passes) <= 15 and weights(tmp_path / "resumed") == weights(tmp_path / "whole")
+
+
+def test_a_shared_factual_stage_is_run_once_and_changes_no_weight(styled, tmp_path, monkeypatch):
+    shared = RECIPE | {"share_factual": tmp_path / "shared"}
+    ck.train(styled, "sflstm", out=tmp_path / "alone", **RECIPE)
+    ck.train(styled, "show_tell", out=tmp_path / "nic", **shared | {"epochs": 2})
+    run_pass, factual = Trainer.run_pass, []
+    monkeypatch.setattr(
+        Trainer, "run_pass", lambda t, n, epoch: factual.extend([epoch] * (n == 0)) or run_pass(t, n, epoch)
+    )
+    ck.train(styled, "sflstm", out=tmp_path / "sharing", **shared)
+    assert factual == [3] and weights(tmp_path / "sharing") == weights(tmp_path / "alone")
+    swapped = styled.assign(image=styled.image[::-1].tolist())
+    for n, (posts, change) in enumerate(
+        [(styled, {"seed": 1}), (styled, {"dropout": 0}), (styled[5:], {}), (swapped, {})]
+    ):
+        factual.clear()
+        ck.train(posts, "show_tell", out=tmp_path / str(n), **shared | change | {"epochs": 1})
+        assert factual == [1]
+
+
+@pytest.mark.parametrize("model", [*STYLED, "anp_replace", "anp_scoring"])
+def test_each_model_writes_the_subject_in_the_style_asked_for(styled, tmp_path, model):
+    captioner = ck.train(
+        styled,
+        model,
+        out=tmp_path,
+        **RECIPE
+        | {"epochs": 30, "patience": 30, "width": 64, "dropout": 0.1, "learning_rate": 0.01, "monitor": "cider"},
+    )
+    test = styled[styled.split == "test"].drop_duplicates("image")
+    good, bad = ({general, *(facts[n] for facts in FACTS.values())} for n, general in [(1, "nice"), (2, "sad")])
+    for style, wanted, unwanted in [("positive", good, bad), ("negative", bad, good), ("factual", None, good | bad)]:
+        said = [set(caption.split()) for caption in captioner.caption(test, style=style)]
+        assert not any(words & unwanted for words in said)
+        assert sum(subject in words for subject, words in zip(test.subject, said)) >= 0.7 * len(test)
+        # StyleNet cannot move the output layer, which never saw these adjectives.
+        assert model == "stylenet" or not wanted or sum(bool(words & wanted) for words in said) >= 0.7 * len(test)
+
+
+def test_stylenets_input_matrix_is_u_s_v():
+    lstm, stock, S = FactoredLSTM(3), nn.LSTM(3, 3), torch.randn(4, 3, 3)
+    nn.init.normal_(lstm.V)
+    stock.weight_ih_l0.data = torch.cat([lstm.U[part] @ S[part] @ lstm.V[part] for part in range(4)])
+    stock.weight_hh_l0.data, stock.bias_ih_l0.data, stock.bias_hh_l0.data = lstm.W_h, lstm.b_x, lstm.b_h
+    inputs = torch.randn(5, 2, 3)
+    assert_close(lstm(inputs, S=S), stock(inputs))
+
+
+def test_the_transfer_penalty_keeps_the_copy_near(styled, tmp_path):
+    distances = []
+    for penalty in (0, 0.1):
+        network = ck.train(
+            styled, "lstm_transfer", out=tmp_path / str(penalty), penalty=penalty, **RECIPE
+        )._model.network
+        distances.append(squared_distance(network.styled[0], network.factual))
+    assert 0 < distances[1] < distances[0] / 3
+
+
+def test_senticaps_loss():
+    batch = network_and_batch()[1]
+    settings = SentiCapSettings(width=6, dropout=0, switch_weight=0.5, label_weight=2, penalty=0.1)
+    network = SentiCapNetwork(settings, Sizes(12, 0, 4, ("factual", "a", "b")))
+    labels = torch.arange(sum(map(len, CAPTIONS)) + 4) % 2
+    batch, own = replace(batch, captions=replace(batch.captions, labels=labels)), network.styled[1]
+    h_0, h_1 = (model.read(network.image(batch.image), batch.captions) for model in (network.factual, own.model))
+    gamma = own.switch(torch.cat([h_0, h_1], 1)).sigmoid()
+    p = (1 - gamma) * network.factual.output(h_0).softmax(1) + gamma * own.model.output(h_1).softmax(1)
+    rows = zip(p, gamma[:, 0], labels, batch.captions.targets)
+    terms = [(1 + 2 * eta) * (-p_t[y].log() - 0.5 * (g if eta else 1 - g).log()) for p_t, g, eta, y in rows if y != UNK]
+    assert_close(network.loss(batch), sum(terms) / len(terms) + 0.05 * squared_distance(own.model, network.factual))
+
+
+def test_anp_replace_takes_the_commonest_adjective_and_anp_scoring_looks_at_the_image(styled, tmp_path):
+    "Every image is `a thing`. Only the picture says whether it is graceful, as boats are, or nice."
+    boat, positive = styled.subject == "boat", styled["style"] == "positive"
+    captions = boat.map({True: "a graceful thing", False: "a nice thing"}).where(positive, "a thing")
+    posts = styled.assign(caption=captions, word_sentiment="0 1 1")[styled["style"] != "negative"]
+    images = styled[styled.split == "test"].groupby("subject").image.first()[["boat", "moon"]].tolist()
+    said = {
+        name: ck.train(posts, name, out=tmp_path / name, **RECIPE).caption(images, style="positive")
+        for name in ("anp_replace", "anp_scoring")
+    }
+    assert said == {"anp_replace": ["a nice thing"] * 2, "anp_scoring": ["a graceful thing", "a nice thing"]}
+
+
+@pytest.mark.parametrize(
+    "model, keep, message",
+    [
+        ("sflstm", "factual", "needs styled captions"),
+        ("sflstm", "positive", "factual captions"),
+        ("senticap", None, "word labels"),
+        ("anp_replace", None, "word labels"),
+    ],
+)
+def test_a_table_that_cannot_feed_the_model_is_refused(styled, tmp_path, model, keep, message):
+    posts = styled[styled["style"] == keep] if keep else styled.drop(columns="word_sentiment")
+    with pytest.raises(ValueError, match=message):
+        ck.train(posts, model, out=tmp_path, **RECIPE)
+
+
+def test_items_are_images_with_all_their_references(styled, tmp_path):
+    captioner = ck.train(styled, "finetuned", out=tmp_path, **RECIPE)
+    own = ck.evaluate(captioner, styled, style="negative")
+    facts = ck.evaluate(captioner, styled, style="negative", references="factual")
+    assert (
+        own.per_item.references.str.len().tolist() == [1] * 16
+        and facts.per_item.references.str.len().tolist() == [3] * 16
+    )
+    assert (
+        own.per_item.caption.tolist()
+        == facts.per_item.caption.tolist()
+        == captioner.caption(own.per_item.image, style="negative")
+    )
+    blocks = score_blocks(captioner, styled, "test")
+    assert (blocks["negative", "negative"].corpus, blocks["negative", "factual"].corpus) == (own.corpus, facts.corpus)
+    assert len(ck.evaluate(captioner, styled).per_item) == 3 * 16

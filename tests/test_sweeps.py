@@ -1,0 +1,89 @@
+import shlex
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import pytest
+
+from captionkit.cli import main
+from captionkit.sweeps import Sweep
+from captionkit.tables import TIDY, read_results, side_by_side, to_latex, to_markdown, write_results
+
+JOB = f"""
+import os
+assert model != "broken" or os.path.exists("mended"), "no such model"
+open("calls", "a").write(f"{{model}} {{seed}} {{settings}}\\n")
+open(results, "w").write("{",".join(TIDY)}\\ntoy,ignored,cider," + str(seed) + ",,,measured")
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    "A workspace whose notebook only records how it was called."
+    folder = tmp_path / "my studies"
+    folder.mkdir()
+    parameters = nbformat.v4.new_code_cell(
+        "model = ''\nseed = 0\nsettings = ''\nresults = ''", metadata={"tags": ["parameters"]}
+    )
+    notebook = nbformat.v4.new_notebook(cells=[parameters, nbformat.v4.new_code_cell(JOB)])
+    notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "python3"}
+    nbformat.write(notebook, folder / "job.ipynb")
+    systems = "systems =\n  broken\n  small: model=mhtn width=8 backbone_weights='a b; $(c)'"
+    (folder / "settings.ini").write_text(
+        f"[captionkit]\nruns = runs\n[sweep toy]\nnotebook = job.ipynb\nseed = 1, 2\n{systems}"
+    )
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_a_sweep_shards_carries_on_past_a_failure_and_skips_what_is_finished(folder, capsys):
+    small = "width=8 'backbone_weights=a b; $(c)'"
+    assert main(["sweep", "toy", "--shard", "1/2"]) == 1
+    assert "Failed: broken-2" in (report := capsys.readouterr().err) and "no such model" in report
+    assert (folder / "calls").read_text().splitlines() == [f"mhtn 2 {small}"]
+
+    assert main(["sweep", "toy", "--shard", "0/2", "--dry-run"]) == 0
+    subprocess.run([sys.executable, "-m", *shlex.split(capsys.readouterr().out.splitlines()[1])], check=True)
+    (folder / "mended").touch()
+    assert main(["sweep", "toy"]) == 0
+    assert (folder / "calls").read_text().splitlines() == [
+        f"mhtn 2 {small}",
+        f"mhtn 1 {small}",
+        "broken 1 ",
+        "broken 2 ",
+    ]
+    table = pd.read_csv(folder / "runs/sweeps/toy/results.csv")
+    assert table[["system", "seed", "value"]].values.tolist() == [
+        [name, n, n] for name in ("broken", "small") for n in (1, 2)
+    ]
+    assert len(list(folder.glob("runs/sweeps/toy/*.ipynb"))) == 4
+
+
+def test_editing_a_sweep_renames_only_the_cells_that_changed(folder):
+    def names(**changes):
+        return {cell.name for cell in Sweep("toy", changes).cells}
+
+    assert names() < names(seed="1, 2, 3") and not names() & names(epochs="3")
+
+
+@pytest.mark.parametrize(
+    "arguments, message", [(["toi"], "Did you mean 'toy'"), (["toy", "--shard", "2/2"], "from 0 to n - 1")]
+)
+def test_a_bad_request_is_named(folder, capsys, arguments, message):
+    assert main(["sweep", *arguments]) == 1 and message in capsys.readouterr().err
+
+
+def test_names_stay_text_in_every_export(tmp_path, capsys):
+    names = ["=1+1", "50% & $x^2$", "<b>a|b</b> [c](d)", "NA"]
+    table = pd.DataFrame(
+        {"dataset": "toy", "system": names, "metric": "cider", "value": -0.5, "low": -0.6, "high": 0.1}
+    )
+    write_results(table, tmp_path / "t.csv")
+    assert "toy,'=1+1,cider,-0.5" in (tmp_path / "t.csv").read_text()
+    wide = side_by_side(read_results(tmp_path / "t.csv"), 100)
+    assert wide.index.tolist() == names
+    assert r"| &lt;b&gt;a\|b&lt;/b&gt; [c\](d) | -50.0 [-60.0, 10.0] |" in to_markdown(wide)
+    assert r"50\% \& \$x\textasciicircum{}2\$ & -50.0" in to_latex(wide)
+    assert main(["table", str(tmp_path / "t.csv"), "--format", "latex", "--scale", "100"]) == 0
+    assert capsys.readouterr().out.strip() == to_latex(wide)
