@@ -10,9 +10,11 @@ export POSTS FEATURES OUT
 demo: $(READY)  ## Train on synthetic posts, or on POSTS=posts.csv [FEATURES=features.npz] [OUT=folder]
 	$(BIN)/captionkit demo $${POSTS:+"$$POSTS"} $${FEATURES:+--features "$$FEATURES"} $${OUT:+--out "$$OUT"}
 
+# The tests' models are too small to use a second thread, so two processes are faster.
+test: export OMP_NUM_THREADS = 1
 test: lint
-	$(BIN)/nbdev-test --n-workers 0 --skip-folder-re '^[_.]|^experiments$$'
-	$(BIN)/pytest
+	$(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^[_.]|^experiments$$'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check
