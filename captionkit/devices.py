@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['pick_device', 'describe_device', 'autocast']
 
-# %% ../nbs/devices.ipynb #bad5ad88
+# %% ../nbs/devices.ipynb #139744d9
 import torch
 
-# %% ../nbs/devices.ipynb #c78f41f4
+from .processes import process_state
+
+# %% ../nbs/devices.ipynb #9d9c78d9
 def pick_device(name: str = "auto") -> torch.device:
     "The device that `name` means on this machine."
     if name == "auto":
-        from accelerate import PartialState
-
-        return PartialState().device
+        return process_state().device
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

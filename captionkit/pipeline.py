@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['log', 'check_trainable', 'choose_backbone', 'train']
 
-# %% ../nbs/pipeline.ipynb #251297a7
+# %% ../nbs/pipeline.ipynb #b8eda32d
 import logging
 import warnings
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ import pandas as pd
 from .captioner import Captioner, check_images, feature_source, load
 from .data.backbones import Backbone, describe_backbone
 from .data.examples import split_examples
+from .data.features import CachedFeatures
 from .data.posts import as_posts, column
 from .data.splits import Prepared, filter_and_split
 from .devices import describe_device, pick_device
 from .files import PathLike
 from .models.interface import Model, class_path, find_model
+from .processes import from_each, held_once, once, place
 from .runs import RunFolder, differences, fingerprint, saved_split
 from .settings import Settings, profile_values
 
@@ -58,7 +61,7 @@ def choose_backbone(model: Model, earlier: dict[str, Any] | None) -> Backbone:
         return Backbone(**earlier["backbone"])
     return describe_backbone(image, grid=model.reads.image == "grid")
 
-# %% ../nbs/pipeline.ipynb #c079c9e1
+# %% ../nbs/pipeline.ipynb #b4f0ed4d
 def train(
     posts: pd.DataFrame | Prepared,
     model: str | type[Model] = "mhtn",
@@ -78,14 +81,15 @@ def train(
         posts, settings = posts.posts, asdict(posts.settings) | settings
     cls = find_model(model)
     chosen = Settings.from_values(cls.Settings, profile_values(profile, cls.profiles) | settings)
+    process, processes = place()
     learner = cls(chosen, pick_device(chosen.train.device))
     posts = as_posts(posts)
     prepared = filter_and_split(posts, chosen.data)
     check_trainable(prepared, learner)
     run = RunFolder(Path(out).expanduser().absolute())
-    with run.claimed():
-        earlier = run.record()
-        backbone = choose_backbone(learner, earlier) if learner.reads.image and features is None else None
+    with held_once(run.claimed()):
+        earlier = once(run.record)
+        backbone = once(choose_backbone, learner, earlier) if learner.reads.image and features is None else None
         weights = Path(chosen.image.backbone_weights) if backbone and chosen.image.backbone_weights else None
         source = feature_source(learner, backbone, features, cache, weights)
         training, validation = (split_examples(prepared.posts, name, source) for name in ("train", "val"))
@@ -99,6 +103,7 @@ def train(
             "data": fingerprint(split, training, own_features=bool(source and not backbone)),
             "dropped": prepared.dropped.to_dict(),
             "device": describe_device(learner.device),
+            "processes": processes,
         }
         has_weights = earlier and (earlier["finished"] or any(run.checkpoints.glob("*")))
         if earlier and has_weights and (changed := differences(earlier, record)):
@@ -106,16 +111,19 @@ def train(
         if earlier and earlier["finished"]:
             log.info("This run is already finished.")
         else:
+            if processes > 1 and isinstance(source, CachedFeatures):
+                from_each(source.fill_shard(prepared.posts["image"].tolist(), process, processes))
             # Test images too, so that a bad one is reported now and not after training.
             record["feature_shape"] = list(source(prepared.posts["image"].tolist()).shape) if source else None
-            run.start(record, split, training.posts, weights)
+            once(run.start, record, split, training.posts, weights)
             log.info("Training %s on %s.", cls.name, record["device"])
-            losses = learner.fit(training, validation, run.checkpoints)
+            fit = partial(learner.fit, training, validation, run.checkpoints)
+            losses = fit() if learner.distributed else once(fit)
             if losses is not None and not len(validation):
                 warnings.warn(
                     "There are no validation posts, so the last epoch was kept. Raise val_share.", stacklevel=2
                 )
-            run.model.mkdir(exist_ok=True)
-            learner.save(run.model)
-            run.finish(losses)
+            once(partial(run.model.mkdir, exist_ok=True))
+            once(learner.save, run.model)
+            once(run.finish, losses)
     return load(run.path, features=features, cache=cache, device=chosen.train.device)

@@ -105,16 +105,18 @@ class RunFolder:
         except (pa.ArrowException, FileNotFoundError) as error:
             raise ValueError(f"{path} is missing or damaged. Copy the whole run folder again.") from error
 
-# %% ../nbs/runs.ipynb #846bdfb2
+# %% ../nbs/runs.ipynb #f63fe000
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     "How the run that is asked for differs from the one in the folder."
     if old["model"] != new["model"]:
         return [f"model was {old['model']!r}"]
-    free = {"device", "backbone_weights", "share_factual"}
+    free = {"device", "compile", "backbone_weights", "share_factual"}
     changed = [
         name for name, value in old["settings"].items() if name not in free and new["settings"].get(name) != value
     ]
     found = [f"{name} was {old['settings'][name]!r}" for name in changed]
     if not found and any(old[part] != new[part] for part in ("data", "backbone")):
         found.append("the posts or their features were different")
+    if not old["finished"] and old["processes"] != new["processes"]:
+        found.append(f"it was begun with {old['processes']} process(es)")
     return found

@@ -113,7 +113,7 @@ class ImageSettings(Group):
     normalize: bool = True
     backbone_precision: Literal["fp32", "bf16"] = "fp32"
 
-# %% ../nbs/settings.ipynb #bb5fdf7b
+# %% ../nbs/settings.ipynb #0fcd0c88
 @dataclass(frozen=True)
 class TrainSettings(Group):
     "How a neural model is fitted."
@@ -133,6 +133,7 @@ class TrainSettings(Group):
     share_factual: str = ""
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool = False
 
 # %% ../nbs/settings.ipynb #5c566c4a
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_VERSION', 'log', 'Stage', 'optimizer_tensors', 'under', 'restore_optimizer', 'share_pass',
-           'write_checkpoint', 'read_checkpoint', 'learning_rate', 'Trainer', 'best_epoch', 'check_finite']
+           'write_checkpoint', 'read_checkpoint', 'learning_rate', 'quiet', 'Trainer', 'best_epoch', 'check_finite']
 
-# %% ../nbs/training.ipynb #36f12d75
+# %% ../nbs/training.ipynb #60a12efb
 import logging
 import math
 import time
@@ -22,9 +22,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .data.batches import to_device
 from .devices import autocast
 from .files import read_tensors, write_tensors
+from .processes import from_each, is_first, once, place, pool_gradients, process_state
 from .settings import TrainSettings
 
 CHECKPOINT_VERSION = 1
@@ -56,12 +56,12 @@ def restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tenso
     state = {int(index): under(index, tensors) for index in {name.split("/")[0] for name in tensors}}
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
-# %% ../nbs/training.ipynb #d0384463
+# %% ../nbs/training.ipynb #683eaec3
 def share_pass(path: Path, stage: Stage, optimizer: torch.optim.Optimizer, run: Callable[[], float]) -> float:
     "Take a pass's outcome from `path`, or `run` it and store it there. Returns its loss."
-    if not path.exists():
+    if not once(path.exists):
         loss, weights = run(), {f"weights/{number}": value for number, value in enumerate(stage.parameters)}
-        write_checkpoint(path, weights | optimizer_tensors(optimizer, "adam"), {"loss": loss})
+        once(write_checkpoint, path, weights | optimizer_tensors(optimizer, "adam"), {"loss": loss})
         return loss
     tensors, facts = read_checkpoint(path)
     for number, parameter in enumerate(stage.parameters):
@@ -86,9 +86,14 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
     warmup = settings.warmup_steps
     return settings.learning_rate * (min(step / warmup, math.sqrt(warmup / step)) if warmup else 1)
 
-# %% ../nbs/training.ipynb #c74a7d83
+# %% ../nbs/training.ipynb #5b72ab2b
+def quiet() -> dict[str, Any]:
+    "The options of a progress bar that only the first process shows."
+    return {} if is_first() else {"disable": True}
+
+
 class Trainer:
-    "Fits `network` in `stages`, on what `make_batch` makes of their rows."
+    "Fits `network` in `stages`. `make_batch` turns their rows into a batch on its device."
 
     def __init__(
         self,
@@ -97,14 +102,16 @@ class Trainer:
         make_batch: Callable[[np.ndarray], Any],
         settings: TrainSettings,
         checkpoint: Path,
+        terms: Callable[[Any], Tensor],
     ) -> None:
         from accelerate import Accelerator
 
-        self.accelerator = Accelerator(device_placement=False)
+        self.accelerator = Accelerator(device_placement=False, cpu=process_state().device.type == "cpu")
         self.network, self.stages, self.make_batch = network, stages, make_batch
-        self.settings, self.checkpoint = settings, checkpoint
+        self.settings, self.checkpoint, self.terms = settings, checkpoint, terms
         self.device = next(network.parameters()).device
         self.optimizers = [torch.optim.Adam(stage.parameters, fused=True) for stage in stages]
+        self.losses = [torch.compile(stage.loss, dynamic=True) if settings.compile else stage.loss for stage in stages]
         self.log: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
 
@@ -118,36 +125,52 @@ class Trainer:
             else run()
         )
 
+    def focus(self, number: int) -> None:
+        "Let only a stage's own weights have gradients."
+        self.network.train().requires_grad_(False)
+        for parameter in self.stages[number].parameters:
+            parameter.requires_grad_(True)
+
+    def step(self, number: int, rows: np.ndarray, step: int) -> Tensor:
+        "Learn from one batch. Gives this process's summed loss and its number of terms, without waiting for them."
+        stage, optimizer, settings = self.stages[number], self.optimizers[number], self.settings
+        process, processes = place()
+        own = rows[process::processes]
+        batch = self.make_batch(own if len(own) else rows[:1])  # a process left without rows counts for nothing
+        with autocast(self.device, settings.precision):
+            loss, terms = self.losses[number](batch), self.terms(batch) * bool(len(own))
+        self.accelerator.backward(loss)
+        pool_gradients(stage.parameters, terms)
+        if settings.clip_value:
+            self.accelerator.clip_grad_value_(stage.parameters, settings.clip_value)
+        optimizer.param_groups[0]["lr"] = learning_rate(step, settings)
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.stack([loss.detach() * terms, terms])
+
     def run_pass(self, number: int, epoch: int) -> float:
         "One pass over a stage's rows; its mean loss."
-        stage, optimizer, settings = self.stages[number], self.optimizers[number], self.settings
-        rng = np.random.default_rng([settings.seed, epoch, number])
-        torch.manual_seed(int(rng.integers(2**62)))
-        order = rng.permutation(stage.rows)
-        batches = np.split(order, range(settings.batch_size, len(order), settings.batch_size))
-        self.network.train().requires_grad_(False)
-        for parameter in stage.parameters:
-            parameter.requires_grad_(True)
-        total = torch.zeros((), device=self.device)
-        progress = tqdm(batches, stage.name, unit="batch", leave=False, delay=5)
+        stage, (process, processes) = self.stages[number], place()
+        rng = np.random.default_rng([self.settings.seed, epoch, number])
+        torch.manual_seed(int(rng.integers(2**62)) + process)
+        order, size = rng.permutation(stage.rows), self.settings.batch_size * processes
+        batches = np.split(order, range(size, len(order), size))
+        self.focus(number)
+        sums = torch.zeros(2, device=self.device)
+        progress = tqdm(batches, stage.name, unit="batch", leave=False, delay=5, **quiet())
         for step, rows in enumerate(progress, (epoch - 1) * len(batches) + 1):
-            with autocast(self.device, settings.precision):
-                loss = stage.loss(to_device(self.make_batch(rows), self.device))
-            self.accelerator.backward(loss)
-            if settings.clip_value:
-                self.accelerator.clip_grad_value_(stage.parameters, settings.clip_value)
-            optimizer.param_groups[0]["lr"] = learning_rate(step, settings)
-            optimizer.step()
-            optimizer.zero_grad()
-            total += loss.detach() * len(rows)
-        return total.item() / len(order)
+            sums += self.step(number, rows, step)
+        total, terms = np.sum(from_each(sums.tolist()), 0)
+        return float(total / terms)
 
     def fit(self, validate: Callable[[], dict[str, float]]) -> pd.DataFrame:
         "Train, from the checkpoint if there is one. The result has a row for each epoch."
-        if self.checkpoint.exists():
+        if once(self.checkpoint.exists):
             self.resume()
         settings = self.settings
-        with tqdm(desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1) as progress:
+        with tqdm(
+            desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1, **quiet()
+        ) as progress:
             while (
                 len(self.log) < settings.epochs and len(self.log) - best_epoch(self.log, settings) < settings.patience
             ):
@@ -159,7 +182,7 @@ class Trainer:
                 self.log.append({"epoch": epoch, **row, "seconds": time.perf_counter() - started})
                 if best_epoch(self.log, settings) == epoch:
                     self.best = {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
-                self.save()
+                once(self.save)
                 progress.set_postfix(row, refresh=False)
                 progress.update()
         self.network.eval().requires_grad_(True).load_state_dict(self.best)

@@ -73,7 +73,7 @@ def content_hashes(paths: Sequence[str], memo: Store, faults: dict[str, Exceptio
         memo.add(list(new), np.frombuffer(b"".join(new.values()), np.uint8).reshape(-1, KEY_BYTES))
     return hashes
 
-# %% ../../nbs/data/features.ipynb #a2151fd0
+# %% ../../nbs/data/features.ipynb #bf0f5096
 class CachedFeatures:
     "Features from pixels, computed once."
 
@@ -94,6 +94,12 @@ class CachedFeatures:
         self.fill({key: path for path, key in hashes.items() if key not in self.store.index}, faults)
         refuse_images(faults)
         return Features(self.store.rows(), np.array([self.store.index[hashes[image]] for image in images]))
+
+    def fill_shard(self, images: Sequence[str], shard: int, shards: int) -> int:
+        "Store every `shards`-th image, from number `shard`. Returns how many those are."
+        if own := list(dict.fromkeys(images))[shard::shards]:
+            self(own)
+        return len(own)
 
     def fill(self, missing: dict[bytes, str], faults: dict[str, Exception]) -> None:
         def read(key: bytes) -> np.ndarray | None:

@@ -29,7 +29,7 @@ class Reads:
     history: bool = False
     style: bool = False
 
-# %% ../../nbs/models/interface.ipynb #e48658cf
+# %% ../../nbs/models/interface.ipynb #6cac2754
 class Model(ABC):
     "Subclass this, and decorate the class with `register`, to add a model."
 
@@ -40,6 +40,7 @@ class Model(ABC):
     profiles: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # what it changes in `paper`, `cpu` and `smoke`
     reads: Any = Reads(image="pooled")
     styles: Sequence[str] = ("factual",)  # a model that reads the style lists its own
+    distributed: ClassVar[bool] = False  # whether every process of a `torchrun` job calls `fit`, or only the first
 
     def __init__(self, settings: config.Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device

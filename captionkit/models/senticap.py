@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mixture', 'SentiCapSettings', 'Sentiment', 'SentiCapNetwork', 'SentiCap']
 
-# %% ../../nbs/models/senticap.ipynb #fa63b4c0
+# %% ../../nbs/models/senticap.ipynb #3b5a4ccd
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import settings as config
-from ..data.batches import Batch, TokenTable
+from ..data.batches import Batch, TokenTable, to_device
 from ..data.examples import Examples
 from ..data.labels import word_labels
 from ..data.text import UNK
@@ -104,7 +104,7 @@ class SentiCapNetwork(StyledNetwork):
         own = sentiment.model.advance(sentiment.model.words(words), {"h": state["own_h"], "c": state["own_c"]})
         return sentiment(self.factual, plain["h"], own["h"])[0], state | plain | {"own_h": own["h"], "own_c": own["c"]}
 
-# %% ../../nbs/models/senticap.ipynb #bdfedd10
+# %% ../../nbs/models/senticap.ipynb #567af863
 @register("senticap")
 class SentiCap(StyledModel):
     "Sentiment captions from a switching LSTM. It needs word labels."
@@ -121,6 +121,8 @@ class SentiCap(StyledModel):
 
         def labelled(rows: np.ndarray) -> Batch:
             batch = make_batch(rows)
-            return replace(batch, captions=replace(batch.truth(), labels=labels.gather(rows)[0]))
+            return replace(
+                batch, captions=replace(batch.truth(), labels=to_device(labels.gather(rows)[0], self.device))
+            )
 
         return labelled

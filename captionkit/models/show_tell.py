@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTMSettings', 'LanguageModel', 'ShowTellNetwork', 'style_state', 'style_of', 'rows_in', 'ShowTell']
 
-# %% ../../nbs/models/show_tell.ipynb #163b4ddf
+# %% ../../nbs/models/show_tell.ipynb #63ae12e8
 import hashlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ from ..data.posts import column
 from ..decoding import State
 from .interface import register
 from .neural import Network, NeuralModel, Sizes, word_loss
+from .recurrence import run_lstm
+from ..processes import place
 from ..training import Stage
 
 # %% ../../nbs/models/show_tell.ipynb #c2b229f8
@@ -32,22 +34,25 @@ class LSTMSettings(config.Group):
     width: int = config.bounded(512, 1)
     dropout: float = config.bounded(0.3, 0, 0.99)
 
-# %% ../../nbs/models/show_tell.ipynb #c5054411
+# %% ../../nbs/models/show_tell.ipynb #1783ccd1
 class LanguageModel(nn.Module):
     "Word embeddings, an LSTM and the output layer."
 
     def __init__(self, settings: LSTMSettings, words: int, lstm: nn.Module | None = None) -> None:
         super().__init__()
         self.words, self.dropout = nn.Embedding(words, settings.width), nn.Dropout(settings.dropout)
-        self.lstm = lstm or nn.LSTM(settings.width, settings.width)
+        self.lstm: Any = lstm or nn.LSTM(settings.width, settings.width)
         self.output = nn.Linear(settings.width, words)
 
     def read(self, image: Tensor, captions: Captions, dropout: bool = True, **options: Any) -> Tensor:
         "The hidden state that predicts each word of the true captions: `[tokens, width]`."
         drop = self.dropout if dropout else nn.Identity()
-        words = captions.layout.pad(drop(self.words(captions.inputs))).transpose(0, 1)
-        hidden, _ = self.lstm(torch.cat([image[None].to(words.dtype), words]), **options)
-        return drop(captions.layout.pack(hidden[1:].transpose(0, 1)))
+        words, layout, lstm = drop(self.words(captions.inputs)), captions.layout, self.lstm
+        if words.is_cpu:
+            weights = list(lstm.parameters()) if isinstance(lstm, nn.LSTM) else lstm.weights(**options)
+            return drop(run_lstm(weights, image, words, layout))
+        hidden, _ = lstm(torch.cat([image[None].to(words.dtype), layout.pad(words).transpose(0, 1)]), **options)
+        return drop(layout.pack(hidden[1:].transpose(0, 1)))
 
     def advance(self, inputs: Tensor, state: State | None, **options: Any) -> State:
         "One step on `[batch, width]`."
@@ -95,7 +100,7 @@ def style_state(batch: Batch) -> State:
 def style_of(state: State) -> int:
     return int(state["style"][0])
 
-# %% ../../nbs/models/show_tell.ipynb #2a4333ad
+# %% ../../nbs/models/show_tell.ipynb #03632718
 def rows_in(examples: Examples, *styles: str) -> np.ndarray:
     "The row numbers of the examples in any of `styles`."
     return np.flatnonzero(column(examples.posts, "style").fillna("factual").isin(styles))
@@ -139,7 +144,9 @@ class ShowTell(NeuralModel):
             return None
         recipe = {name: value for name, value in recipe.items() if name not in ("epochs", "patience", "monitor")}
         texts = train.posts.reindex(columns=["style", "caption"]).to_csv(index=False)
-        digest = hashlib.sha256(repr((recipe, self.settings.model.dropout, self.device.type, texts)).encode())
+        digest = hashlib.sha256(
+            repr((recipe, self.settings.model.dropout, self.device.type, place()[1], texts)).encode()
+        )
         for values in [self.mean, self.deviation, *parameters]:
             digest.update(values.detach().cpu().numpy().tobytes())
         digest.update(train.features[:: -(-len(train) // 1000)].tobytes())

@@ -16,7 +16,7 @@ from .neural import Sizes
 from .show_tell import LanguageModel, LSTMSettings
 from .styled import StyledModel, StyledNetwork
 
-# %% ../../nbs/models/stylenet.ipynb #6bec5f25
+# %% ../../nbs/models/stylenet.ipynb #b7572c18
 FACTOR_STEP = 0.1
 
 
@@ -31,14 +31,16 @@ class FactoredLSTM(nn.Module):
         self.identity = nn.Buffer(torch.eye(width), persistent=False)
         self.W_h, self.b_x, self.b_h = stock.weight_hh_l0, stock.bias_ih_l0, stock.bias_hh_l0
 
+    def weights(self, S: Tensor | None = None) -> list[Tensor]:
+        "Those of the stock LSTM that this one is, for a style."
+        S, V = (self.identity + FACTOR_STEP * change for change in (self.S if S is None else S, self.V))
+        return [(self.U @ S @ V).flatten(0, 1).float(), self.W_h, self.b_x, self.b_h]
+
     def forward(
         self, inputs: Tensor, state: tuple[Tensor, Tensor] | None = None, S: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        S, V = (self.identity + FACTOR_STEP * change for change in (self.S if S is None else S, self.V))
-        W_x = (self.U @ S @ V).flatten(0, 1).float()
         state = state or (torch.zeros_like(inputs[:1]), torch.zeros_like(inputs[:1]))
-        weights = [W_x, self.W_h, self.b_x, self.b_h]
-        hidden, h, c = torch.lstm(inputs, state, weights, True, 1, 0.0, self.training, False, False)
+        hidden, h, c = torch.lstm(inputs, state, self.weights(S), True, 1, 0.0, self.training, False, False)
         return hidden, (h, c)
 
 # %% ../../nbs/models/stylenet.ipynb #457d7696
