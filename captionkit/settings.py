@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['TRUTH', 'PROFILES', 'convert', 'check_names', 'bounded', 'Group', 'DataSettings', 'ImageSettings', 'TrainSettings',
-           'DecodeSettings', 'Settings', 'profile_values', 'parse_assignments']
+           'DecodeSettings', 'Settings', 'profile_values', 'parse_assignments', 'parse_shard']
 
-# %% ../nbs/settings.ipynb #f8ad70a0
+# %% ../nbs/settings.ipynb #b5fda128
 import difflib
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral, Real
@@ -209,3 +210,11 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
             raise ValueError(f"Write a setting as name=value, with no spaces, not {assignment!r}.")
         values[name] = value
     return values
+
+# %% ../nbs/settings.ipynb #78fb587a
+def parse_shard(text: str) -> tuple[int, int]:
+    "`i/n` as its two numbers."
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError(f"A shard is i/n, with i from 0 to n - 1, such as 0/4; not {text!r}.")
+    return int(match[1]), int(match[2])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log', 'Cell', 'declared_parameters', 'read_systems', 'expand', 'Sweep']
 
-# %% ../nbs/sweeps.ipynb #baeb5274
+# %% ../nbs/sweeps.ipynb #eb33b289
 import hashlib
 import itertools
 import json
@@ -23,7 +23,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from .parameters import assignments
-from .settings import check_names, parse_assignments
+from .settings import check_names, parse_assignments, parse_shard
 from .tables import read_results, write_results
 from .workspace import workspace
 
@@ -80,7 +80,7 @@ def expand(grid: Mapping[str, str], declared: list[str], profiles: Mapping[str, 
             cells.append(Cell(f"{slug}-{hashlib.sha256(asked.encode()).hexdigest()[:8]}", labels, parameters, settings))
     return list({cell.name: cell for cell in cells}.values())
 
-# %% ../nbs/sweeps.ipynb #23cc3caa
+# %% ../nbs/sweeps.ipynb #b62fce0a
 class Sweep:
     "A `[sweep NAME]` of settings.ini. `changes` replace its keys."
 
@@ -106,11 +106,9 @@ class Sweep:
 
     def shard(self, text: str) -> list[Cell]:
         "The cells of shard `i/n`."
-        match = re.fullmatch(r"(\d+)/(\d+)", text)
-        if not match or int(match[1]) >= int(match[2]):
-            raise ValueError(f"A shard is i/n, with i from 0 to n - 1, such as 0/4; not {text!r}.")
+        shard, shards = parse_shard(text)
         self.folder.mkdir(parents=True, exist_ok=True)
-        return self.cells[int(match[1]) :: int(match[2])]
+        return self.cells[shard::shards]
 
     def run_cell(self, cell: Cell) -> str:
         "Run one job, unless it is finished or running. Returns why it failed, or nothing."
