@@ -6,7 +6,7 @@
 __all__ = ['CHECKPOINT_VERSION', 'log', 'Stage', 'optimizer_tensors', 'under', 'restore_optimizer', 'share_pass',
            'write_checkpoint', 'read_checkpoint', 'learning_rate', 'quiet', 'Trainer', 'best_epoch', 'check_finite']
 
-# %% ../nbs/training.ipynb #60a12efb
+# %% ../nbs/training.ipynb #36f3d9ba
 import logging
 import math
 import time
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .devices import autocast
+from .devices import autocast, reusing_memory
 from .files import read_tensors, write_tensors
 from .processes import from_each, is_first, once, place, pool_gradients, process_state
 from .settings import TrainSettings
@@ -86,7 +86,7 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
     warmup = settings.warmup_steps
     return settings.learning_rate * (min(step / warmup, math.sqrt(warmup / step)) if warmup else 1)
 
-# %% ../nbs/training.ipynb #5b72ab2b
+# %% ../nbs/training.ipynb #da53cd15
 def quiet() -> dict[str, Any]:
     "The options of a progress bar that only the first process shows."
     return {} if is_first() else {"disable": True}
@@ -168,9 +168,8 @@ class Trainer:
         if once(self.checkpoint.exists):
             self.resume()
         settings = self.settings
-        with tqdm(
-            desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1, **quiet()
-        ) as progress:
+        progress = tqdm(desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1, **quiet())
+        with progress, reusing_memory(self.device):
             while (
                 len(self.log) < settings.epochs and len(self.log) - best_epoch(self.log, settings) < settings.patience
             ):

@@ -52,7 +52,7 @@ def plain_loop(images: Photographs, extract: Callable[[np.ndarray], np.ndarray],
     loader = DataLoader(images, batch, num_workers=torch.get_num_threads())
     return np.concatenate([extract(pixels.numpy()) for pixels in loader])
 
-# %% ../../nbs/benchmarks/extraction.ipynb #98da2ec3
+# %% ../../nbs/benchmarks/extraction.ipynb #13ee205c
 def features(bench: BenchmarkSettings, folder: Path) -> Rows:
     device = pick_device(bench.device)
     backbone = describe_backbone(ImageSettings("pixels" if bench.profile == "smoke" else bench.backbone))
@@ -65,7 +65,7 @@ def features(bench: BenchmarkSettings, folder: Path) -> Rows:
         return cache(paths)[:]
 
     jobs = [ours, lambda: plain_loop(Photographs(paths, backbone.size), extract, batch)]
-    cosine = torch.cosine_similarity(*(torch.from_numpy(job()) for job in jobs)).min().item()
+    cosine = torch.cosine_similarity(torch.from_numpy(jobs[0]()), torch.from_numpy(jobs[1]())).min().item()
     same, seconds = agreement(1 - cosine, 0.02), interleave(jobs, bench)
     megabytes = spread("megabytes_per_image", [Path(path).stat().st_size / 1e6 for path in paths])
     return [*speedup(*seconds / len(paths)), same, megabytes]

@@ -6,7 +6,8 @@
 __all__ = ['mhtn_workload', 'useful_flops', 'large_product', 'top_costs', 'mhtn_train', 'end_where', 'our_captions',
            'peer_captions', 'decoding_benchmark']
 
-# %% ../../nbs/benchmarks/mhtn.ipynb #393f4242
+# %% ../../nbs/benchmarks/mhtn.ipynb #13703b3a
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from .timing import BenchmarkSettings, Job, Rows, agreement, interleave, speedup
 from .workloads import Workload, loss_difference, made_up_posts, padded, peer_training
 from ..data.text import BOS, EOS, PAD, SEP, UNK
 from ..decoding import State, decode
-from ..devices import autocast
+from ..devices import autocast, reusing_memory
 from ..settings import DecodeSettings
 
 # %% ../../nbs/benchmarks/mhtn.ipynb #3620e673
@@ -32,7 +33,7 @@ def mhtn_workload(bench: BenchmarkSettings, folder: Path, count: int) -> tuple[W
     rng, rows = np.random.default_rng(0), np.flatnonzero(work.examples.stop - work.examples.start >= 5)
     return work, [rng.choice(rows, work.settings.train.batch_size, replace=False) for _ in range(count)]
 
-# %% ../../nbs/benchmarks/mhtn.ipynb #eaed731c
+# %% ../../nbs/benchmarks/mhtn.ipynb #571f8b0c
 def useful_flops(job: Job) -> int:
     with FlopCounterMode(display=False) as counter:
         job()
@@ -50,6 +51,7 @@ def large_product(work: Workload, side: int) -> tuple[Job, int]:
 
 def top_costs(job: Job, device: torch.device) -> Rows:
     "The eight operations that take most of `job`'s time on `device`."
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start, and a missing card as an error
     with torch.profiler.profile(acc_events=True) as profile:
         job()
     clock = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
@@ -57,7 +59,7 @@ def top_costs(job: Job, device: torch.device) -> Rows:
     total = sum(times.values()) or np.nan  # some cards do not let a profiler see them
     return [spread("time_share", times[name] / total, part=name) for name in sorted(times, key=lambda n: -times[n])[:8]]
 
-# %% ../../nbs/benchmarks/mhtn.ipynb #12e437e3
+# %% ../../nbs/benchmarks/mhtn.ipynb #1d4e6749
 def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
     "A round is two steps on a CPU, and 50 on a card."
     work, batches = mhtn_workload(bench, folder, 50)
@@ -68,7 +70,9 @@ def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
     ours.zero_grad()
     product, product_flops = large_product(work, bench.size(2048 if work.device.type == "cpu" else 8192, 64))
     jobs = [lambda: work.train(0, batches), peer_training(peer, work, batches), product]
-    seconds, peer_seconds, product_seconds = interleave(jobs, bench)
+    with reusing_memory(work.device):  # as in training, and for the peer too
+        seconds, peer_seconds, product_seconds = interleave(jobs, bench)
+        costs = top_costs(lambda: work.train(0, batches[:1]), work.device)
     peak = product_flops / product_seconds
     return [
         *speedup(seconds / len(batches), peer_seconds / len(batches)),
@@ -76,7 +80,7 @@ def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
         spread("posts_per_second", sum(map(len, batches)) / seconds),
         spread("peak_gflops", peak / 1e9),
         spread("share_of_peak", flops / seconds / peak),
-        *top_costs(lambda: work.train(0, batches[:1]), work.device),
+        *costs,
     ]
 
 # %% ../../nbs/benchmarks/mhtn.ipynb #36380f6e

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STEPS', 'write_table', 'one_epoch_of_batches', 'print_costs', 'costs', 'scale', 'waiting_share', 'data_wait']
 
-# %% ../../nbs/benchmarks/scale.ipynb #040634c3
+# %% ../../nbs/benchmarks/scale.ipynb #630b4694
 import json
 import re
 import subprocess
@@ -26,6 +26,7 @@ from ..data.reading import read_posts
 from ..data.similarity import similarity
 from ..data.splits import prepare
 from ..data.text import Vocabulary
+from ..devices import reusing_memory
 
 # %% ../../nbs/benchmarks/scale.ipynb #ba5270bd
 def write_table(folder: Path, posts: int, users: int) -> Path:
@@ -80,7 +81,7 @@ def scale(bench: BenchmarkSettings, folder: Path) -> Rows:
         rows += [spread(metric, table[step], part=step) for step in [*STEPS, "all"]]
     return rows
 
-# %% ../../nbs/benchmarks/scale.ipynb #4827794c
+# %% ../../nbs/benchmarks/scale.ipynb #9513243e
 def waiting_share(work: Workload) -> float:
     trainer, waits = work.trainer, []
 
@@ -103,5 +104,6 @@ def data_wait(bench: BenchmarkSettings, folder: Path) -> Rows:
         Workload("mhtn", posts, 2500, bench, folder, profile=profile),
         styled_workload(bench, folder, profile=profile),
     ]
-    shares = [[waiting_share(work) for work in works] for _ in range(min(bench.rounds, 3))]
+    with reusing_memory(works[0].device):
+        shares = [[waiting_share(work) for work in works] for _ in range(min(bench.rounds, 3))]
     return [spread("share_of_epoch", values, part=work.model.name) for work, values in zip(works, zip(*shares))]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StockCaptioner', 'LoopedSFLSTM', 'styled_workload', 'stage_benchmark']
 
-# %% ../../nbs/benchmarks/sflstm.ipynb #c7f458e2
+# %% ../../nbs/benchmarks/sflstm.ipynb #9c11200a
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
@@ -26,15 +26,17 @@ from captionkit.benchmarks.workloads import (
     padded,
     peer_training,
 )
+from ..devices import reusing_memory
 
-# %% ../../nbs/benchmarks/sflstm.ipynb #f566371d
+# %% ../../nbs/benchmarks/sflstm.ipynb #61d21e38
 class StockCaptioner(nn.Module):
     "NIC with our weights. Calling it gives the loss."
 
     def __init__(self, ours: Any) -> None:
         super().__init__()
-        parts = ours.image, ours.factual.words, ours.factual.lstm, ours.factual.output, ours.factual.dropout
-        self.image, self.words, self.lstm, self.output, self.dropout = map(deepcopy, parts)
+        parts = ours.image, ours.factual.words, ours.factual.lstm, ours.factual.output
+        self.image, self.words, self.lstm, self.output = map(deepcopy, parts)
+        self.dropout = nn.Dropout(ours.factual.dropout.p)
         self.lstm.flatten_parameters()
 
     def inputs(self, batch: dict[str, Tensor], words: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ class LoopedSFLSTM(StockCaptioner):
         divergence = (styled * (log_styled - log_reference)).sum(2)
         return (((1 - g_ip) * mle + self.alpha * g_ip * divergence) * real).sum() / real.sum()
 
-# %% ../../nbs/benchmarks/sflstm.ipynb #544650eb
+# %% ../../nbs/benchmarks/sflstm.ipynb #bb2b2edf
 def styled_workload(bench: BenchmarkSettings, folder: Path, **changes: Any) -> Workload:
     count, words = bench.size(1024, 32), bench.size(3481, 200)
     captions = made_up_captions(count, "factual", words) + made_up_captions(count, "styled", words)
@@ -104,9 +106,9 @@ def stage_benchmark(stage: int) -> Callable[[BenchmarkSettings, Path], Rows]:
             (style.S_h.weight, peer.S_h.weight) if stage else (ours.factual.lstm.weight_hh_l0, peer.lstm.weight_hh_l0)
         )
         same = agreement(loss_difference(ours.loss(first), peer(padded(first)), *weights), 1e-2)
-        seconds = interleave([lambda: work.train(stage, batches), peer_training(peer, work, batches)], bench) / len(
-            batches
-        )
+        jobs = [lambda: work.train(stage, batches), peer_training(peer, work, batches)]
+        with reusing_memory(work.device):  # as in training, and for the peer too
+            seconds = interleave(jobs, bench) / len(batches)
         return [*speedup(*seconds), same, spread("posts_per_second", len(batches[0]) / seconds[0])]
 
     return run

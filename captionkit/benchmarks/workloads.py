@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['LENGTHS', 'lexicon', 'made_up_captions', 'made_up_posts', 'Workload', 'padded', 'peer_training', 'loss_difference']
 
-# %% ../../nbs/benchmarks/workloads.ipynb #a260b767
+# %% ../../nbs/benchmarks/workloads.ipynb #4a853c1c
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from ..data.examples import split_examples
 from ..data.features import Features
 from ..devices import autocast, pick_device
 from ..models.interface import MODELS
-from ..models.neural import known_words
+from ..models.neural import NeuralModel, known_words
 from ..settings import Settings, profile_values
 from ..training import Trainer, learning_rate
 
@@ -63,7 +63,7 @@ def made_up_posts(count: int, users: int, kind: str = "personal", words: int = 4
         }
     )
 
-# %% ../../nbs/benchmarks/workloads.ipynb #fcf69b1f
+# %% ../../nbs/benchmarks/workloads.ipynb #5bcce886
 class Workload:
     "An untrained model with a vocabulary of `words`, and its training posts."
 
@@ -74,7 +74,7 @@ class Workload:
         values = profile_values(changes.pop("profile", bench.profile), cls.profiles) | changes
         values |= {"min_count": 1, "precision": bench.precision, "compile": bench.compile}
         self.settings = Settings.from_values(cls.Settings, values)
-        self.model: Any = cls(self.settings, self.device)
+        self.model = cast(NeuralModel, cls(self.settings, self.device))
 
         path = folder / f"features-{len(posts)}.npy"
         if not path.exists():
@@ -87,7 +87,8 @@ class Workload:
         every_word = posts.head(1).assign(caption=" ".join(lexicon(words)))
         self.model.set_up(split_examples(pd.concat([posts, every_word], ignore_index=True), "train", source))
         self.examples = split_examples(posts, "train", source)
-        self.network, self.make_batch = self.model.network, self.model.batcher(self.examples)
+        self.network: Any = self.model.network
+        self.make_batch = self.model.batcher(self.examples)
         stages = self.model.phases(self.examples, self.examples)[0][0]
         self.trainer = Trainer(self.network, stages, self.make_batch, self.settings.train, folder, known_words)
         self.step_numbers = count(1)

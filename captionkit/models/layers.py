@@ -6,7 +6,7 @@
 __all__ = ['position_encoding', 'Attention', 'visible_slots', 'feed_forward', 'EncoderLayer', 'Encoder', 'DecoderLayer',
            'Decoder']
 
-# %% ../../nbs/models/layers.ipynb #d16201bc
+# %% ../../nbs/models/layers.ipynb #adfdda38
 from typing import cast
 
 import torch
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.batches import Layout
+from .dropout import Dropout
 
 # %% ../../nbs/models/layers.ipynb #52278b61
 def position_encoding(positions: Tensor, width: int) -> Tensor:
@@ -53,16 +54,16 @@ class Attention(nn.Module):
         joined = heads.transpose(1, 2).flatten(2)
         return self.fuse(layout.pack(joined) if layout else joined[:, 0])
 
-# %% ../../nbs/models/layers.ipynb #1db6bedf
+# %% ../../nbs/models/layers.ipynb #19e7f7df
 def visible_slots(layout: Layout) -> Tensor:
     "`[batch, length]`: the real tokens, and always the first slot."
     return torch.cat([torch.ones_like(layout.mask[:, :1]), layout.mask[:, 1:]], 1)
 
 
 def feed_forward(width: int, dropout: float) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(4 * width, width))
+    return nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(True), Dropout(dropout), nn.Linear(4 * width, width))
 
-# %% ../../nbs/models/layers.ipynb #3f512b37
+# %% ../../nbs/models/layers.ipynb #9cefa360
 class EncoderLayer(nn.Module):
     "Equation 4."
 
@@ -70,7 +71,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         self.attention, self.mlp = Attention(width, heads), feed_forward(width, dropout)
         self.inner_norm, self.outer_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.dropout, self.residual = nn.Dropout(dropout), residual
+        self.dropout, self.residual = Dropout(dropout), residual
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
         attended = self.attention(tokens, layout, self.attention.keys_values(tokens, layout), visible_slots(layout))
@@ -90,14 +91,14 @@ class Encoder(nn.Module):
             tokens = layer(tokens, layout)
         return tokens
 
-# %% ../../nbs/models/layers.ipynb #cfcebcae
+# %% ../../nbs/models/layers.ipynb #ad228fa5
 class DecoderLayer(nn.Module):
     "Gives its output, and its self-attention's keys and values so far."
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.self_attention, self.cross_attention = Attention(width, heads), Attention(width, heads)
-        self.mlp, self.dropout = feed_forward(width, dropout), nn.Dropout(dropout)
+        self.mlp, self.dropout = feed_forward(width, dropout), Dropout(dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
 
     def forward(

@@ -6,7 +6,7 @@
 __all__ = ['MINUTE', 'HOUR', 'DAY', 'THRESHOLDS', 'MHTNSettings', 'TemporalEmbedding', 'UserEmbedding', 'UserGuidedAttention',
            'RecurrentEncoder', 'encoder', 'ShortTerm', 'MHTNNetwork', 'MHTN']
 
-# %% ../../nbs/models/mhtn.ipynb #e13e55b1
+# %% ../../nbs/models/mhtn.ipynb #dc62e7f5
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +17,7 @@ from .. import settings as config
 from ..data.batches import Batch, History, Layout
 from ..data.text import UNK
 from ..decoding import State
+from .dropout import Dropout
 from .interface import Reads, register
 from .layers import Decoder, Encoder, position_encoding, visible_slots
 from .neural import Network, NeuralModel, Sizes, word_loss
@@ -110,14 +111,14 @@ class RecurrentEncoder(nn.Module):
 def encoder(settings: MHTNSettings) -> Encoder:
     return Encoder(settings.width, settings.heads, settings.layers, settings.dropout, settings.residual)
 
-# %% ../../nbs/models/mhtn.ipynb #ef0ba58b
+# %% ../../nbs/models/mhtn.ipynb #11e32b80
 class ShortTerm(nn.Module):
     "From the history's word and position embeddings to the short-term preference."
 
     def __init__(self, settings: MHTNSettings) -> None:
         super().__init__()
         self.temporal = TemporalEmbedding(settings.width) if settings.temporal else None
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.encoder = RecurrentEncoder(settings.width) if settings.short_term_encoder == "rnn" else encoder(settings)
         self.attention = UserGuidedAttention(settings.width)
 
@@ -126,7 +127,7 @@ class ShortTerm(nn.Module):
             words = words + self.temporal(history.ages)
         return self.attention(long_term, self.encoder(self.dropout(words), history.layout), history.layout)
 
-# %% ../../nbs/models/mhtn.ipynb #6f081bbe
+# %% ../../nbs/models/mhtn.ipynb #9b847c88
 class MHTNNetwork(Network):
     "Equations 1 to 6 and the decoder."
 
@@ -139,7 +140,7 @@ class MHTNNetwork(Network):
         self.short_term = ShortTerm(settings) if settings.reads_history else None
         self.multimodal = encoder(settings)
         self.decoder = Decoder(width, settings.heads, settings.layers, settings.dropout)
-        self.dropout, self.output = nn.Dropout(settings.dropout), nn.Linear(width, sizes.words)
+        self.dropout, self.output = Dropout(settings.dropout), nn.Linear(width, sizes.words)
 
     def embed(self, words: Tensor, positions: Tensor) -> Tensor:
         return self.words(words) + position_encoding(positions, self.settings.width)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LSTMSettings', 'LanguageModel', 'ShowTellNetwork', 'style_state', 'style_of', 'rows_in', 'ShowTell']
 
-# %% ../../nbs/models/show_tell.ipynb #63ae12e8
+# %% ../../nbs/models/show_tell.ipynb #bbec6727
 import hashlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from ..data.batches import Batch, Captions
 from ..data.examples import Examples
 from ..data.posts import column
 from ..decoding import State
+from .dropout import Dropout
 from .interface import register
 from .neural import Network, NeuralModel, Sizes, word_loss
 from .recurrence import run_lstm
@@ -34,13 +35,13 @@ class LSTMSettings(config.Group):
     width: int = config.bounded(512, 1)
     dropout: float = config.bounded(0.3, 0, 0.99)
 
-# %% ../../nbs/models/show_tell.ipynb #1783ccd1
+# %% ../../nbs/models/show_tell.ipynb #69796417
 class LanguageModel(nn.Module):
     "Word embeddings, an LSTM and the output layer."
 
     def __init__(self, settings: LSTMSettings, words: int, lstm: nn.Module | None = None) -> None:
         super().__init__()
-        self.words, self.dropout = nn.Embedding(words, settings.width), nn.Dropout(settings.dropout)
+        self.words, self.dropout = nn.Embedding(words, settings.width), Dropout(settings.dropout)
         self.lstm: Any = lstm or nn.LSTM(settings.width, settings.width)
         self.output = nn.Linear(settings.width, words)
 

@@ -1,0 +1,95 @@
+"""What a card needs of the code. Most of it can be checked without one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import captionkit as ck
+from captionkit.benchmarks.mhtn import mhtn_workload
+from captionkit.benchmarks.sflstm import styled_workload
+from captionkit.benchmarks.timing import BenchmarkSettings
+from captionkit.data.batches import to_device
+from captionkit.models.neural import known_words
+
+CPU = BenchmarkSettings(profile="smoke", device="cpu")
+STAGES = pytest.mark.parametrize("model, stage", [("mhtn", 0), ("sflstm", 0), ("sflstm", 1)])
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+
+
+def workload(model, bench, folder):
+    return mhtn_workload(bench, folder, 1)[0] if model == "mhtn" else styled_workload(bench, folder)
+
+
+def loss_and_gradients(loss, work, stage, rows):
+    value = loss(work.make_batch(rows))
+    gradients = torch.autograd.grad(value, work.trainer.stages[stage].parameters, materialize_grads=True)
+    return [tensor.cpu() for tensor in (value, *gradients)]
+
+
+@STAGES
+def test_a_loss_and_its_gradients_never_read_a_value_back(model, stage, tmp_path):
+    "Tensors on the meta device have no values, so whatever would make the host wait for a card fails there."
+    work, meta = workload(model, CPU, tmp_path), torch.device("meta")
+    batch = to_device(work.make_batch(work.batches(stage, 1)[0]), meta)
+    loss = work.network.to(meta).train().loss(batch)
+    (loss * known_words(batch)).backward()
+    assert any(weights.grad is not None and weights.grad.is_meta for weights in work.network.parameters())
+    with pytest.raises(RuntimeError, match="meta"):
+        loss.item()
+
+
+@STAGES
+def test_bf16_gives_nearly_the_same_loss_and_trains(model, stage, tmp_path):
+    losses = []
+    for precision in ("fp32", "bf16"):
+        work = workload(model, replace(CPU, precision=precision), tmp_path)
+        (rows,) = work.batches(stage, 1)
+        work.trainer.focus(stage)
+        losses.append([work.trainer.step(stage, rows, step)[0].item() for step in (1, 2, 3)])
+    assert losses[0] != losses[1] and losses[1][-1] < losses[1][0]
+    np.testing.assert_allclose(*losses, rtol=0.01)
+
+
+def test_a_traced_mhtn_gives_the_same_loss_and_gradients(tmp_path):
+    work = workload("mhtn", CPU, tmp_path)
+    loss, (rows,) = work.network.eval().loss, work.batches(0, 1)
+    traced = torch.compile(loss, dynamic=True, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(loss_and_gradients(way, work, 0, rows) for way in (traced, loss)))
+
+
+@needs_card
+@STAGES
+def test_a_card_gives_the_loss_and_gradients_of_the_cpu(model, stage, tmp_path):
+    results = []
+    for device in ("cpu", "cuda"):
+        work = workload(model, replace(CPU, device=device), tmp_path)
+        for module in work.network.modules():
+            module.training = not isinstance(module, torch.nn.Dropout)
+        results.append(loss_and_gradients(work.network.loss, work, stage, work.batches(stage, 1)[0]))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)  # cuDNN's LSTM may use TF32
+
+
+@needs_card
+@STAGES
+def test_a_step_never_waits_for_the_card(model, stage, tmp_path):
+    work = workload(model, replace(CPU, device="cuda"), tmp_path)
+    batches, weights = work.batches(stage, 3), work.trainer.stages[stage].parameters[0]
+    work.train(stage, batches[:1])
+    before = weights.detach().clone()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work.train(stage, batches[1:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not weights.equal(before)
+
+
+@needs_card
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_run_from_a_card_captions_alike_on_the_cpu(posts, tmp_path, compiled):
+    on_card = ck.train(posts, out=tmp_path, profile="smoke", epochs=8, device="cuda", compile=compiled)
+    assert on_card.losses.train_loss.iloc[-1] < 0.8 * on_card.losses.train_loss.iloc[0]
+    pairs = zip(on_card.caption(posts), ck.load(tmp_path, device="cpu").caption(posts))
+    assert np.mean([ours == theirs for ours, theirs in pairs]) > 0.95
