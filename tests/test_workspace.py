@@ -16,6 +16,7 @@ from conftest import ROOT
 import captionkit as ck
 from captionkit.cli import main
 from captionkit.models.interface import MODELS
+from captionkit.parameters import assignments
 from captionkit.settings import DataSettings, DecodeSettings, ImageSettings, TrainSettings
 
 BIN = Path(sys.executable).parent
@@ -48,6 +49,14 @@ def test_an_experiment_runs_from_any_folder_at_the_smoke_profile(notebook, tmp_p
     for table in map(pd.read_csv, tmp_path.glob("runs/figures/*.csv")):
         assert list(table.columns[:7]) == ["dataset", "system", "metric", "value", "low", "high", "source"]
         assert set(table.dataset[table.source == "measured"]) == {"synthetic"}
+
+
+@pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
+def test_papermill_can_list_every_parameter(notebook):
+    "It cannot read a line whose comment has an equals sign, and then warns that the parameter is unknown."
+    cells = json.loads(notebook.read_bytes())["cells"]
+    (source,) = ("".join(cell["source"]) for cell in cells if cell["metadata"].get("tags"))
+    assert list(papermill.inspect_notebook(notebook)) == list(assignments(source))
 
 
 def test_a_mistyped_parameter_fails_at_once(tmp_path):
