@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_VERSION', 'log', 'Stage', 'optimizer_tensors', 'under', 'restore_optimizer', 'share_pass',
-           'write_checkpoint', 'read_checkpoint', 'learning_rate', 'quiet', 'Trainer', 'best_epoch', 'check_finite']
+           'write_checkpoint', 'read_checkpoint', 'learning_rate', 'Trainer', 'best_epoch', 'check_finite']
 
 # %% ../nbs/training.ipynb #36f3d9ba
 import logging
@@ -20,11 +20,10 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from .devices import autocast, reusing_memory
 from .files import read_tensors, write_tensors
-from .processes import from_each, is_first, once, place, pool_gradients, process_state
+from .processes import from_each, once, place, pool_gradients, process_state, progress_bar
 from .settings import TrainSettings
 
 CHECKPOINT_VERSION = 1
@@ -87,11 +86,6 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
     return settings.learning_rate * (min(step / warmup, math.sqrt(warmup / step)) if warmup else 1)
 
 # %% ../nbs/training.ipynb #da53cd15
-def quiet() -> dict[str, Any]:
-    "The options of a progress bar that only the first process shows."
-    return {} if is_first() else {"disable": True}
-
-
 class Trainer:
     "Fits `network` in `stages`. `make_batch` turns their rows into a batch on its device."
 
@@ -157,7 +151,7 @@ class Trainer:
         batches = np.split(order, range(size, len(order), size))
         self.focus(number)
         sums = torch.zeros(2, device=self.device)
-        progress = tqdm(batches, stage.name, unit="batch", leave=False, delay=5, **quiet())
+        progress = progress_bar(batches, stage.name, unit="batch", leave=False, delay=5)
         for step, rows in enumerate(progress, (epoch - 1) * len(batches) + 1):
             sums += self.step(number, rows, step)
         total, terms = np.sum(from_each(sums.tolist()), 0)
@@ -168,7 +162,7 @@ class Trainer:
         if once(self.checkpoint.exists):
             self.resume()
         settings = self.settings
-        progress = tqdm(desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1, **quiet())
+        progress = progress_bar(desc="Training", total=settings.epochs, initial=len(self.log), unit="epoch", delay=1)
         with progress, reusing_memory(self.device):
             while (
                 len(self.log) < settings.epochs and len(self.log) - best_epoch(self.log, settings) < settings.patience

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import captionkit as ck
+from captionkit.processes import progress_bar
 
 RECIPE = {"profile": "smoke", "dropout": 0, "epochs": 2, "learning_rate": 1e-3, "monitor": "cider", "device": "cpu"}
 BATCH = 27
@@ -85,3 +86,12 @@ def test_two_processes_train_as_one_does_and_only_the_first_writes(job, tmp_path
     assert whole == resumed
     with pytest.raises(ValueError, match="begun with 2 process"):
         ck.train(pd.read_parquet(job / "posts.parquet"), out=job / "runs/unfinished", batch_size=BATCH, **RECIPE)
+
+
+@pytest.mark.parametrize("variables, shown", [({}, True), ({"RANK": "1"}, False), ({"TQDM_DISABLE": "1"}, False)])
+def test_only_the_first_process_shows_progress_and_it_can_be_hidden(variables, shown, monkeypatch, capsys):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert list(progress_bar([1, 2], "counting")) == [1, 2]
+    assert ("counting" in capsys.readouterr().err) == shown

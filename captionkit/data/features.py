@@ -21,12 +21,12 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from .backbones import Backbone, file_hash, load_backbone
 from .images import UNREADABLE, read_image, refuse_images
 from .store import KEY_BYTES, Store
 from ..files import PathLike
+from ..processes import progress_bar
 
 # %% ../../nbs/data/features.ipynb #b50eee52
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def content_hashes(paths: Sequence[str], memo: Store, faults: dict[str, Exceptio
     "The hash of each file that can be read. The others go into `faults`."
     hashes, new = {}, {}
     remembered = np.asarray(memo.rows()) if memo.index else np.empty(0)
-    for path in tqdm(paths, "Hashing images", unit="image", delay=2, leave=False):
+    for path in progress_bar(paths, "Hashing images", unit="image", delay=2, leave=False):
         try:
             status = os.stat(path)
             stamp = digest(f"{os.path.abspath(path)}\0{status.st_size}\0{status.st_mtime_ns}")
@@ -119,7 +119,7 @@ class CachedFeatures:
         keys, step = list(missing), images_at_once(self.backbone, self.device)
         with (
             ThreadPoolExecutor(torch.get_num_threads()) as threads,
-            tqdm(desc=f"Features ({self.backbone.name})", total=len(keys), unit="image", delay=1) as progress,
+            progress_bar(desc=f"Features ({self.backbone.name})", total=len(keys), unit="image", delay=1) as progress,
         ):
             batches = [keys[start : start + step] for start in range(0, len(keys), step)]
             # Taken in pairs, so the threads read the next batch while the network has this one.
