@@ -1,6 +1,7 @@
 """What a card needs of the code. Most of it can be checked without one."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from captionkit.benchmarks.mhtn import mhtn_workload
 from captionkit.benchmarks.sflstm import styled_workload
 from captionkit.benchmarks.timing import BenchmarkSettings
 from captionkit.data.batches import to_device
+from captionkit.models import linear
 from captionkit.models.neural import known_words
 
 CPU = BenchmarkSettings(profile="smoke", device="cpu")
@@ -50,6 +52,21 @@ def test_bf16_gives_nearly_the_same_loss_and_trains(model, stage, tmp_path):
         losses.append([work.trainer.step(stage, rows, step)[0].item() for step in (1, 2, 3)])
     assert losses[0] != losses[1] and losses[1][-1] < losses[1][0]
     np.testing.assert_allclose(*losses, rtol=0.01)
+
+
+@STAGES
+@pytest.mark.skipif(not linear.HAS_BOTH, reason="needs an x86 build of PyTorch")
+def test_onednn_gives_the_stock_loss_and_gradients_and_repeats_them_exactly(model, stage, tmp_path, monkeypatch):
+    work, results = workload(model, CPU, tmp_path), []
+    loss, (rows,) = work.network.eval().loss, work.batches(stage, 1)
+    monkeypatch.setattr(linear, "LARGE", 0)
+    for enabled in (True, True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with patch.object(linear, "onednn_product", wraps=linear.onednn_product) as product:
+            results.append(loss_and_gradients(loss, work, stage, rows))
+        assert product.called == enabled
+    torch.testing.assert_close(results[0], results[1], atol=0, rtol=0)
+    torch.testing.assert_close(results[0], results[2])
 
 
 def test_a_traced_mhtn_gives_the_same_loss_and_gradients(tmp_path):

@@ -19,10 +19,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from .padded import HuggingFaceMHTN, TorchMHTN
 from .timing import BenchmarkSettings, Job, Rows, agreement, interleave, speedup, spread
-from .workloads import Workload, loss_difference, made_up_posts, padded, peer_training
+from captionkit.benchmarks.workloads import (
+    Workload,
+    loss_difference,
+    made_up_posts,
+    padded,
+    peer_training,
+    without_onednn,
+)
 from ..data.text import BOS, EOS, PAD, SEP, UNK
 from ..decoding import State, decode
 from ..devices import autocast, reusing_memory
+from ..models.linear import linear
 from ..settings import DecodeSettings
 
 # %% ../../nbs/benchmarks/mhtn.ipynb #3620e673
@@ -36,7 +44,7 @@ def mhtn_workload(bench: BenchmarkSettings, folder: Path, count: int) -> tuple[W
 # %% ../../nbs/benchmarks/mhtn.ipynb #571f8b0c
 def useful_flops(job: Job) -> int:
     with FlopCounterMode(display=False) as counter:
-        job()
+        without_onednn(job)()  # the counter knows only the stock operators
     counts = counter.get_flop_counts()["Global"]
     return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
 
@@ -45,8 +53,7 @@ def large_product(work: Workload, side: int) -> tuple[Job, int]:
     "A job of nothing but matrix products, and its operations."
     with autocast(work.device, work.settings.train.precision):
         matrix = torch.randn(side, 8, device=work.device) @ torch.randn(8, side, device=work.device)
-    result = torch.empty_like(matrix)
-    return lambda: [torch.mm(matrix, matrix, out=result) for _ in range(8)], 8 * 2 * side**3
+    return lambda: [linear(matrix, matrix).shape for _ in range(8)], 8 * 2 * side**3
 
 
 def top_costs(job: Job, device: torch.device) -> Rows:
@@ -69,17 +76,19 @@ def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
     flops = useful_flops(lambda: [ours.loss(work.make_batch(rows)).backward() for rows in batches])
     ours.zero_grad()
     product, product_flops = large_product(work, bench.size(2048 if work.device.type == "cpu" else 8192, 64))
-    jobs = [lambda: work.train(0, batches), peer_training(peer, work, batches), product]
+    jobs = [lambda: work.train(0, batches), peer_training(peer, work, batches)]
+    jobs += [without_onednn(jobs[0]), product, without_onednn(product)]
     with reusing_memory(work.device):  # as in training, and for the peer too
-        seconds, peer_seconds, product_seconds = interleave(jobs, bench)
+        seconds = interleave(jobs, bench)
         costs = top_costs(lambda: work.train(0, batches[:1]), work.device)
-    peak = product_flops / product_seconds
+    peak = product_flops / seconds[3:].min(0)
     return [
-        *speedup(seconds / len(batches), peer_seconds / len(batches)),
+        *speedup(*seconds[:3] / len(batches)),
         same,
-        spread("posts_per_second", sum(map(len, batches)) / seconds),
+        spread("posts_per_second", sum(map(len, batches)) / seconds[0]),
         spread("peak_gflops", peak / 1e9),
-        spread("share_of_peak", flops / seconds / peak),
+        spread("stock_gflops", product_flops / seconds[4] / 1e9),
+        spread("share_of_peak", flops / seconds[0] / peak),
         *costs,
     ]
 
@@ -121,6 +130,6 @@ def decoding_benchmark(beam: int, equal_lengths: bool = False) -> Callable[[Benc
             lengths = torch.full_like(lengths, round(lengths.float().mean().item()))
         jobs = [lambda: our_captions(ours, batch, lengths, beam), lambda: peer_captions(peer, tensors, lengths, beam)]
         same = agreement(float(np.mean([a != b for a, b in zip(*(job() for job in jobs))])), 0.05)
-        return [*speedup(*interleave(jobs, bench)), same]
+        return [*speedup(*interleave([*jobs, without_onednn(jobs[0])], bench)), same]
 
     return run

@@ -6,13 +6,13 @@
 __all__ = ['PaddedMHTN', 'stacks', 'sublayers', 'torch_layer', 'TorchMHTN', 'fill_marian_layer', 'HuggingFaceMHTN']
 
 # %% ../../nbs/benchmarks/padded.ipynb #6729d11d
-from copy import deepcopy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .workloads import stock_copy
 from ..data.text import BOS, EOS, PAD
 from ..models.layers import position_encoding
 
@@ -22,8 +22,10 @@ class PaddedMHTN(nn.Module):
 
     def __init__(self, ours: Any) -> None:
         super().__init__()
-        self.words, self.image, self.users = (deepcopy(part) for part in (ours.words, ours.image, ours.long_term.table))
-        self.temporal, self.attention = deepcopy(ours.short_term.temporal), deepcopy(ours.short_term.attention)
+        self.words, self.image, self.users = (
+            stock_copy(part) for part in (ours.words, ours.image, ours.long_term.table)
+        )
+        self.temporal, self.attention = stock_copy(ours.short_term.temporal), stock_copy(ours.short_term.attention)
         self.settings, self.dropout = ours.settings, nn.Dropout(ours.settings.dropout)
         self.positions = nn.Buffer(position_encoding(torch.arange(512), ours.settings.width))
 
@@ -60,7 +62,7 @@ def torch_layer(ours: Any, settings: Any) -> nn.Module:
         stock.out_proj.load_state_dict(attention.fuse.state_dict())
         stock.dropout = 0.0
     for name, part in zip(["linear1", "linear2", "norm1", "norm2", "norm3"], [ours.mlp[0], ours.mlp[-1], *norms]):
-        setattr(layer, name, deepcopy(part))
+        setattr(layer, name, stock_copy(part))
     return layer
 
 
@@ -72,7 +74,7 @@ class TorchMHTN(PaddedMHTN):
         self.short_term, self.multimodal, self.decoder = (
             nn.ModuleList(torch_layer(layer, ours.settings) for layer in stack.layers) for stack in stacks(ours)
         )
-        self.output = deepcopy(ours.output)
+        self.output = stock_copy(ours.output)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         history = self.dropout(self.embed(batch["history"]) + self.temporal(batch["ages"]))
@@ -97,9 +99,9 @@ def fill_marian_layer(layer: Any, ours: Any) -> None:
         for projection, weight in zip([stock.q_proj, stock.k_proj, stock.v_proj], weights):
             projection.weight.copy_(weight)
             projection.bias.zero_()
-        stock.out_proj = deepcopy(attention.fuse)
-        setattr(layer, f"{name}_layer_norm", deepcopy(norm))
-    layer.fc1, layer.fc2, layer.final_layer_norm = (deepcopy(part) for part in (ours.mlp[0], ours.mlp[-1], norms[-1]))
+        stock.out_proj = stock_copy(attention.fuse)
+        setattr(layer, f"{name}_layer_norm", stock_copy(norm))
+    layer.fc1, layer.fc2, layer.final_layer_norm = (stock_copy(part) for part in (ours.mlp[0], ours.mlp[-1], norms[-1]))
 
 
 class HuggingFaceMHTN(PaddedMHTN):
@@ -120,13 +122,13 @@ class HuggingFaceMHTN(PaddedMHTN):
         }
         options |= {"activation_function": "relu", "max_position_embeddings": len(self.positions)}
         self.marian = MarianMTModel(MarianConfig(vocab_size=words, d_model=own.width, **options))
-        self.short_term = deepcopy(self.marian.model.encoder)
+        self.short_term = stock_copy(self.marian.model.encoder)
         decoder = self.marian.model.decoder
         for stock, stack in zip([self.short_term, self.marian.model.encoder, decoder], stacks(ours)):
             stock.embed_positions.weight.data = self.positions * (stock is decoder)
             for layer, original in zip(stock.layers, stack.layers):
                 fill_marian_layer(layer, original)
-        decoder.embed_tokens, self.marian.lm_head = self.words, deepcopy(ours.output)
+        decoder.embed_tokens, self.marian.lm_head = self.words, stock_copy(ours.output)
 
     @torch.no_grad()
     def forward(self, batch: dict[str, Tensor], **options: Any) -> Tensor:

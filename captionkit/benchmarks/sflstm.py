@@ -7,7 +7,6 @@ __all__ = ['StockCaptioner', 'LoopedSFLSTM', 'styled_workload', 'stage_benchmark
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #9c11200a
 from collections.abc import Callable
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,8 @@ from captionkit.benchmarks.workloads import (
     made_up_posts,
     padded,
     peer_training,
+    stock_copy,
+    without_onednn,
 )
 from ..devices import reusing_memory
 
@@ -35,7 +36,7 @@ class StockCaptioner(nn.Module):
     def __init__(self, ours: Any) -> None:
         super().__init__()
         parts = ours.image, ours.factual.words, ours.factual.lstm, ours.factual.output
-        self.image, self.words, self.lstm, self.output = map(deepcopy, parts)
+        self.image, self.words, self.lstm, self.output = map(stock_copy, parts)
         self.dropout = nn.Dropout(ours.factual.dropout.p)
         self.lstm.flatten_parameters()
 
@@ -60,7 +61,9 @@ class LoopedSFLSTM(StockCaptioner):
         super().__init__(ours)
         self.requires_grad_(False)
         cell, self.alpha = ours.styled[0].cell, ours.alphas[1]
-        self.S_x, self.S_h, self.gates = (deepcopy(part).requires_grad_() for part in (cell.S_x, cell.S_h, cell.gates))
+        self.S_x, self.S_h, self.gates = (
+            stock_copy(part).requires_grad_() for part in (cell.S_x, cell.S_h, cell.gates)
+        )
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         lstm, words, targets = self.lstm, self.words(batch["inputs"]), batch["targets"].T
@@ -108,7 +111,7 @@ def stage_benchmark(stage: int) -> Callable[[BenchmarkSettings, Path], Rows]:
         same = agreement(loss_difference(ours.loss(first), peer(padded(first)), *weights), 1e-2)
         jobs = [lambda: work.train(stage, batches), peer_training(peer, work, batches)]
         with reusing_memory(work.device):  # as in training, and for the peer too
-            seconds = interleave(jobs, bench) / len(batches)
+            seconds = interleave([*jobs, without_onednn(jobs[0])], bench) / len(batches)
         return [*speedup(*seconds), same, spread("posts_per_second", len(batches[0]) / seconds[0])]
 
     return run

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..data.batches import Layout
 from .dropout import Dropout
+from .linear import Linear
 
 # %% ../../nbs/models/layers.ipynb #52278b61
 def position_encoding(positions: Tensor, width: int) -> Tensor:
@@ -29,9 +30,9 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query = nn.Linear(width, width, bias=False)
-        self.key_value = nn.Linear(width, 2 * width, bias=False)
-        self.fuse = nn.Linear(width, width)
+        self.query = Linear(width, width, bias=False)
+        self.key_value = Linear(width, 2 * width, bias=False)
+        self.fuse = Linear(width, width)
 
     def keys_values(self, tokens: Tensor, layout: Layout | None) -> Tensor:
         "`[batch, length, 2, heads, width / heads]`"
@@ -61,7 +62,7 @@ def visible_slots(layout: Layout) -> Tensor:
 
 
 def feed_forward(width: int, dropout: float) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 4 * width), nn.ReLU(True), Dropout(dropout), nn.Linear(4 * width, width))
+    return nn.Sequential(Linear(width, 4 * width), nn.ReLU(True), Dropout(dropout), Linear(4 * width, width))
 
 # %% ../../nbs/models/layers.ipynb #9cefa360
 class EncoderLayer(nn.Module):

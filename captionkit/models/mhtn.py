@@ -20,6 +20,7 @@ from ..decoding import State
 from .dropout import Dropout
 from .interface import Reads, register
 from .layers import Decoder, Encoder, position_encoding, visible_slots
+from .linear import Linear
 from .neural import Network, NeuralModel, Sizes, word_loss
 
 # %% ../../nbs/models/mhtn.ipynb #f92a567d
@@ -84,9 +85,9 @@ class UserGuidedAttention(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.from_user = nn.Linear(width, width)  # its bias is b
-        self.from_word = nn.Linear(width, width, bias=False)
-        self.omega = nn.Linear(width, 1, bias=False)
+        self.from_user = Linear(width, width)  # its bias is b
+        self.from_word = Linear(width, width, bias=False)
+        self.omega = Linear(width, 1, bias=False)
 
     def weights(self, long_term: Tensor, words: Tensor, layout: Layout) -> Tensor:
         "`[batch, length]`"
@@ -135,12 +136,12 @@ class MHTNNetwork(Network):
         super().__init__()
         self.settings, width = settings, settings.width
         self.words = nn.Embedding(sizes.words, width, padding_idx=UNK)  # an unknown word is the zero vector
-        self.image = nn.Linear(sizes.features, width, bias=False) if settings.image else None
+        self.image = Linear(sizes.features, width, bias=False) if settings.image else None
         self.long_term = UserEmbedding(sizes.users if settings.long_term else 1, width)
         self.short_term = ShortTerm(settings) if settings.reads_history else None
         self.multimodal = encoder(settings)
         self.decoder = Decoder(width, settings.heads, settings.layers, settings.dropout)
-        self.dropout, self.output = Dropout(settings.dropout), nn.Linear(width, sizes.words)
+        self.dropout, self.output = Dropout(settings.dropout), Linear(width, sizes.words)
 
     def embed(self, words: Tensor, positions: Tensor) -> Tensor:
         return self.words(words) + position_encoding(positions, self.settings.width)

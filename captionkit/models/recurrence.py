@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.batches import Layout
+from .linear import linear
 
 # %% ../../nbs/models/recurrence.ipynb #75b9f204
 class Steps:
@@ -43,18 +43,18 @@ class WeightGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *deltas: Tensor) -> tuple[Tensor, None, None]:
-        return deltas[0].T @ torch.cat(ctx.inputs), None, None
+        return linear(deltas[0].T, torch.cat(ctx.inputs).T), None, None
 
 
 def stepwise(weight: Tensor, like: Tensor, sizes: list[int]) -> Callable[[Tensor], Tensor]:
     "`h @ weight.T`, to be called once at each step. `like` has the shape and type of all the products together."
     inputs: list[Tensor] = []
     zeros = iter(WeightGradient.apply(weight, inputs, like.detach()).split(sizes))
-    transposed = weight.detach().T.contiguous().to(like.dtype)
+    fixed = weight.detach().T.contiguous().T.to(like.dtype)  # stored column by column, which is faster for few rows
 
     def product(h: Tensor) -> Tensor:
         inputs.append(h.detach().to(like.dtype))
-        return torch.addmm(next(zeros), h, transposed)
+        return next(zeros) + linear(h, fixed)
 
     return product
 
@@ -69,7 +69,7 @@ def lstm_update(parts: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
 def run_lstm(weights: Sequence[Tensor], image: Tensor, words: Tensor, layout: Layout) -> Tensor:
     "The hidden state after each word, `[tokens, width]`, from `nn.LSTM`'s four weights."
     (W_x, W_h, b_x, b_h), steps = weights, Steps(layout)
-    from_x = F.linear(steps.arrange(image, words), W_x, b_x + b_h)
+    from_x = linear(steps.arrange(image, words), W_x, b_x + b_h)
     from_h, hidden = stepwise(W_h, from_x, steps.sizes), []
     h = c = torch.zeros_like(image)
     for x in from_x.split(steps.sizes):

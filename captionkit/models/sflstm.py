@@ -21,6 +21,7 @@ from ..data.text import model_words
 from ..decoding import State
 from .adaptive import adaptive_loss, factual_strength
 from .interface import register
+from .linear import Linear, linear
 from .neural import Sizes, word_loss
 from .recurrence import Steps, lstm_update, stepwise
 from .show_tell import LSTMSettings, style_of, style_state
@@ -66,12 +67,12 @@ class StyleCell(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.S_x, self.S_h = nn.Linear(width, 4 * width, bias=False), nn.Linear(width, 4 * width, bias=False)
-        self.gates = nn.Linear(width, 2)  # a row for each of the two networks
+        self.S_x, self.S_h = Linear(width, 4 * width, bias=False), Linear(width, 4 * width, bias=False)
+        self.gates = Linear(width, 2)  # a row for each of the two networks
 
     def products(self, lstm: LSTM, x: Tensor) -> Pair:
         "W x and S x."
-        return F.linear(x, lstm.weight_ih_l0), self.S_x(x)
+        return linear(x, lstm.weight_ih_l0), self.S_x(x)
 
     def update(self, lstm: LSTM, from_x: Pair, from_h: Pair, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         "Equation 4, given W x and S x, and W h and S h: the next h and c, and the gates `[batch, 2]`."
@@ -81,7 +82,7 @@ class StyleCell(nn.Module):
 
     def forward(self, lstm: LSTM, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         "One step."
-        return self.update(lstm, self.products(lstm, x), (F.linear(h, lstm.weight_hh_l0), self.S_h(h)), h, c)
+        return self.update(lstm, self.products(lstm, x), (linear(h, lstm.weight_hh_l0), self.S_h(h)), h, c)
 
     def run(self, lstm: LSTM, x: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
         "Every step, on inputs that `steps` arranged: the hidden states and the gates."
@@ -113,7 +114,7 @@ class Style(nn.Module):
     def output(self, factual: nn.Linear, hidden: Tensor) -> Tensor:
         if not self.changes:
             return factual(hidden)
-        return F.linear(hidden, factual.weight + self.changes["weight"], factual.bias + self.changes["bias"])
+        return linear(hidden, factual.weight + self.changes["weight"], factual.bias + self.changes["bias"])
 
 # %% ../../nbs/models/sflstm.ipynb #fdd63ba2
 class SFLSTMNetwork(StyledNetwork):

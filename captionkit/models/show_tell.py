@@ -22,6 +22,7 @@ from ..data.posts import column
 from ..decoding import State
 from .dropout import Dropout
 from .interface import register
+from .linear import Linear
 from .neural import Network, NeuralModel, Sizes, word_loss
 from .recurrence import run_lstm
 from ..processes import place
@@ -43,7 +44,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.words, self.dropout = nn.Embedding(words, settings.width), Dropout(settings.dropout)
         self.lstm: Any = lstm or nn.LSTM(settings.width, settings.width)
-        self.output = nn.Linear(settings.width, words)
+        self.output = Linear(settings.width, words)
 
     def read(self, image: Tensor, captions: Captions, dropout: bool = True, **options: Any) -> Tensor:
         "The hidden state that predicts each word of the true captions: `[tokens, width]`."
@@ -66,7 +67,7 @@ class ShowTellNetwork(Network):
 
     def __init__(self, settings: LSTMSettings, sizes: Sizes, lstm: nn.Module | None = None) -> None:
         super().__init__()
-        self.image = nn.Linear(sizes.features, settings.width)
+        self.image = Linear(sizes.features, settings.width)
         self.factual = LanguageModel(settings, sizes.words, lstm)
 
     def factual_parameters(self) -> list[nn.Parameter]:
