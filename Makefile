@@ -31,7 +31,7 @@ export: $(READY)  ## After editing a notebook
 
 figures: $(READY)  ## Rerun every experiment in place; needs the data sets of data/README.md
 	for notebook in nbs/experiments/*.ipynb; do \
-		TQDM_DISABLE=1 $(BIN)/papermill $$notebook $$notebook || exit 1; \
+		TQDM_DISABLE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/papermill $$notebook $$notebook || exit 1; \
 	done
 	$(BIN)/nbdev-clean
 
