@@ -57,6 +57,7 @@ def test_bf16_gives_nearly_the_same_loss_and_trains(model, stage, tmp_path):
 @STAGES
 @pytest.mark.skipif(not linear.HAS_BOTH, reason="needs an x86 build of PyTorch")
 def test_onednn_gives_the_stock_loss_and_gradients_and_repeats_them_exactly(model, stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "ON_AMD", True)
     work, results = workload(model, CPU, tmp_path), []
     loss, (rows,) = work.network.eval().loss, work.batches(stage, 1)
     monkeypatch.setattr(linear, "LARGE", 0)
