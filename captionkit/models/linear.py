@@ -15,7 +15,7 @@ from torch import Tensor, nn
 # %% ../../nbs/models/linear.ipynb #67e0cb1a
 HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # Only AMD has SSE4a. An older PyTorch cannot say, and keeps the stock product.
-ON_AMD = bool(getattr(torch.cpu, "get_capabilities", dict)().get("sse4a"))
+ON_AMD = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
 LARGE = 512 * 512  # weights; below this, oneDNN's set-up for each new shape costs more than it saves
 
 
