@@ -79,16 +79,16 @@ def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
     jobs = [lambda: work.train(0, batches), peer_training(peer, work, batches)]
     jobs += [without_onednn(jobs[0]), product, without_onednn(product)]
     with reusing_memory(work.device):  # as in training, and for the peer too
-        seconds = interleave(jobs, bench)
+        seconds, peer_seconds, stock_seconds, product_seconds, stock_product_seconds = interleave(jobs, bench)
         costs = top_costs(lambda: work.train(0, batches[:1]), work.device)
-    peak = product_flops / seconds[3:].min(0)
+    peak = product_flops / np.minimum(product_seconds, stock_product_seconds)
     return [
-        *speedup(*seconds[:3] / len(batches)),
+        *speedup(seconds / len(batches), peer_seconds / len(batches), stock_seconds / len(batches)),
         same,
-        spread("posts_per_second", sum(map(len, batches)) / seconds[0]),
+        spread("posts_per_second", sum(map(len, batches)) / seconds),
         spread("peak_gflops", peak / 1e9),
-        spread("stock_gflops", product_flops / seconds[4] / 1e9),
-        spread("share_of_peak", flops / seconds[0] / peak),
+        spread("stock_gflops", product_flops / stock_product_seconds / 1e9),
+        spread("share_of_peak", flops / seconds / peak),
         *costs,
     ]
 
