@@ -118,6 +118,7 @@ class Captioner:
     ) -> pd.DataFrame:
         """What the model does at each word of `caption`, or of the caption that it writes. A row for each word.
 
+        For MHTN, the words of the history come first, and `part` tells them from the caption's.
         A posts table is explained along its own captions, and an `id` column tells them apart.
         """
         targets = target_table(image, user=user, time=time, style=style, caption=caption)

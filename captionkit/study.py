@@ -98,7 +98,7 @@ class Study:
     def train(self, dataset: Dataset, model: str, out: str = "", **settings: Any) -> Captioner:
         "Train into a folder named for the request, so that a finished run is reused and a killed one resumes."
         settings = settings | self.settings
-        if dataset.name == "synthetic" and self.profile == "cpu":
+        if dataset.name == "synthetic" and self.profile in ("cpu", "study"):
             settings = SYNTHETIC_SETTINGS | settings
         folder = out or self.runs / run_name(dataset, model, self.profile, settings)
         settings = {"share_factual": self.cache / "factual"} | settings

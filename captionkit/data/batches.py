@@ -86,6 +86,10 @@ class Batch:
     captions: Captions | None = None
     style: int = 0  # of the whole batch; 0 is factual
 
+    def pictures(self) -> Tensor:
+        assert self.image is not None, "The model's `reads` must name the image."
+        return self.image
+
     def truth(self) -> Captions:
         assert self.captions is not None, "A loss needs a batch with captions."
         return self.captions

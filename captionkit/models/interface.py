@@ -55,7 +55,7 @@ class Model(ABC):
 
     def explain(self, examples: Examples) -> pd.DataFrame:
         "What the model does at each word of each example's caption. Its `example` column numbers them."
-        raise ValueError(f"{self.name} has no explain. sflstm has one.")
+        raise ValueError(f"{self.name} has no explain. mhtn and sflstm have one.")
 
     def save(self, folder: Path) -> None:
         "Write what `fit` learned."

@@ -39,6 +39,12 @@ class Attention(nn.Module):
         both = self.key_value(tokens).unflatten(1, (2, self.heads, -1))
         return layout.pad(both) if layout else both[:, None]
 
+    def weights(self, tokens: Tensor, layout: Layout, keys_values: Tensor) -> Tensor:
+        "Equation 2's softmax over all the keys, which `forward` never forms: `[tokens, heads, keys]`."
+        queries = self.query(tokens).unflatten(1, (self.heads, -1))
+        scores = torch.einsum("thd,tkhd->thk", queries, keys_values[layout.row, :, 0])
+        return (scores / queries.shape[2] ** 0.5).softmax(2)
+
     def forward(
         self,
         tokens: Tensor,
