@@ -16,7 +16,7 @@ from .captioner import Captioner
 from .data.posts import column
 from .evaluation import evaluate
 from .metrics.intervals import mean_interval
-from .metrics.scores import Scores, averaged, score, with_meteor
+from .metrics.scores import Scores, averaged, score, with_extra
 from .metrics.significance import compare, verdict
 from .metrics.style import StyleClassifier
 
@@ -67,7 +67,7 @@ class Comparison:
         self.classifiers = {style: StyleClassifier(posts[posts["split"] == "train"], style) for style in styles}
         if meteor:
             keys = [(name, key) for name, blocks in self.blocks.items() for key in blocks]
-            for (name, key), scores in zip(keys, with_meteor([self.blocks[name][key] for name, key in keys])):
+            for (name, key), scores in zip(keys, with_extra([self.blocks[name][key] for name, key in keys], "meteor")):
                 self.blocks[name][key] = scores
         for name, captioner in captioners.items():
             shuffled = score_blocks(captioner, posts, split, shuffle_images=True, **decoding)

@@ -45,7 +45,9 @@ def java_command(jar: str) -> tuple[list[str], Path]:
     return [java, *options], Path(next(iter(package.submodule_search_locations))) / jar
 
 
-def run_java(command: Sequence[str], lines: Sequence[str], seconds: float) -> list[str]:
+def run_java(
+    command: Sequence[str], lines: Sequence[str], seconds: float, needs: str = "version 8 or later and 2 GB"
+) -> list[str]:
     "The lines that `command` writes, given `lines`."
     text = "".join(re.sub(r"[\s\x00-\x1f\x85]", " ", line) + "\n" for line in lines)
     try:
@@ -53,7 +55,7 @@ def run_java(command: Sequence[str], lines: Sequence[str], seconds: float) -> li
     except subprocess.TimeoutExpired as error:
         raise OSError(f"Java did not finish in {seconds:.0f} seconds. Try again on a less busy machine.") from error
     except subprocess.CalledProcessError as error:
-        raise OSError(f"Java failed; it needs version 8 or later and 2 GB. It said: {error.stderr[-500:]}") from error
+        raise OSError(f"Java failed; it needs {needs}. It said: {error.stderr[-500:]}") from error
     return done.stdout.removesuffix("\n").split("\n")
 
 # %% ../../nbs/metrics/official.ipynb #c15542b3
