@@ -3,9 +3,9 @@ BIN := .venv/bin
 READY := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Exported, not interpolated, so that the shell never interprets a file name.
-export POSTS FEATURES OUT
+export POSTS FEATURES OUT PROFILE
 
-.PHONY: demo test lab export lint figures
+.PHONY: demo test lab export lint figures study
 
 demo: $(READY)  ## Train on synthetic posts, or on POSTS=posts.csv [FEATURES=features.npz] [OUT=folder]
 	$(BIN)/captionkit demo $${POSTS:+"$$POSTS"} $${FEATURES:+--features "$$FEATURES"} $${OUT:+--out "$$OUT"}
@@ -32,6 +32,16 @@ export: $(READY)  ## After editing a notebook
 figures: $(READY)  ## Rerun every experiment in place; needs the data sets of data/README.md
 	for notebook in nbs/experiments/*.ipynb; do \
 		TQDM_DISABLE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/papermill $$notebook $$notebook || exit 1; \
+	done
+	$(BIN)/nbdev-clean
+
+# By default in place, on our three data sets. With POSTS or PROFILE, everything goes to OUT.
+study: $(READY)  ## The MHTN paper's study, resumably: [POSTS=posts.csv] [FEATURES=features.npz] [PROFILE=paper] [OUT=folder]
+	set -e; out=nbs/experiments; \
+	if [ -n "$$POSTS$$PROFILE$$OUT" ]; then out=$${OUT:-data/runs/study}; mkdir -p "$$out"; set -- -r figures "$$out"; fi; \
+	for name in 05_compare_personal 11_ablate_mhtn 12_vary_history 13_inspect_mhtn; do \
+		TQDM_DISABLE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/papermill nbs/experiments/$$name.ipynb "$$out/$$name.ipynb" "$$@" \
+			$${POSTS:+-r datasets "$$POSTS"} $${FEATURES:+-r features "$$FEATURES"} $${PROFILE:+-r profile "$$PROFILE"}; \
 	done
 	$(BIN)/nbdev-clean
 

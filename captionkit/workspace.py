@@ -8,7 +8,7 @@ __all__ = ['Workspace', 'read_workspace', 'workspace']
 # %% ../nbs/workspace.ipynb #9a2c2eb2
 import configparser
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -50,8 +50,8 @@ def read_workspace(path: Path) -> Workspace | None:
 # %% ../nbs/workspace.ipynb #e3f18a15
 def workspace() -> Workspace:
     "The nearest workspace, or the defaults."
-    folders = [Path.cwd(), *Path.cwd().parents]
-    if "__file__" in globals():
-        folders.append(Path(__file__).parent.parent)
-    found = (read_workspace(folder / "settings.ini") for folder in folders)
-    return next(filter(None, found), Workspace())
+    checkout = read_workspace(Path(__file__).parent.parent / "settings.ini") if "__file__" in globals() else None
+    found = (read_workspace(folder / "settings.ini") for folder in [Path.cwd(), *Path.cwd().parents])
+    base = checkout or Workspace()
+    own = next(filter(None, found), base)
+    return replace(own, profiles=base.profiles | own.profiles, sweeps=base.sweeps | own.sweeps)

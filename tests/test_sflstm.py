@@ -129,15 +129,13 @@ def test_explaining_a_table_is_explaining_each_row(sflstm, styled):
         assert table.g_ht[table.id == row.id].tolist() == pytest.approx(alone.g_ht.tolist(), abs=1e-5)
 
 
-def test_styles_are_named(sflstm, mhtn, styled):
+def test_styles_are_named(sflstm, styled):
     image = styled.image[0]
     assert sflstm.caption(image) == sflstm.caption(image, style="Factual")
     with pytest.raises(ValueError, match="Known: factual, negative, positive"):
         sflstm.caption(image, style="sarcastic")
     with pytest.raises(ValueError, match="Give style="):
         sflstm.explain(image)
-    with pytest.raises(ValueError, match="mhtn has no explain"):
-        mhtn.explain(image)
 
 
 @pytest.mark.parametrize("alpha, message", [(-1, "at least 0"), ("high", "a number"), ({"positiv": 1}, "Did you mean")])

@@ -6,7 +6,6 @@
 __all__ = ['TransformerNetwork', 'Transformer']
 
 # %% ../../nbs/models/transformer.ipynb #51307bd8
-import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Layout
