@@ -87,7 +87,8 @@ class Attend2uNetwork(Network):
         on_image, on_user, on_written = scores.split(parts, 2)
         on_user = on_user.masked_fill(user_words[:, None] == PAD, -torch.inf)
         on_written = on_written.masked_fill((back < 0) | (back >= self.written_words), -torch.inf)
-        on_image, on_user, on_written = torch.cat([on_image, on_user, on_written], 2).softmax(2).split(parts, 2)
+        scores = torch.cat([on_image, on_user, on_written], 2)
+        on_image, on_user, on_written = (scores.softmax(2) * scores.isfinite().sum(2, keepdim=True)).split(parts, 2)
 
         of_user, of_written = values.split(parts[1:], 1)
         read = torch.cat([self.user_cnn(of_user, on_user), self.written_cnn(of_written, on_written)], 2)
