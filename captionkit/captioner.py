@@ -56,7 +56,9 @@ class Captioner:
 
     def __init__(self, run: RunFolder, record: dict[str, Any], model: Model, source: FeatureSource | None) -> None:
         self._run, self._record, self._model, self._source = run, record, model, source
-        self._split, self._history = run.table("split"), run.table("history")
+        # A folder that is shared may lack both.
+        self._split = run.table("split") if run.has("split") else None
+        self._history = run.table("history") if run.has("history") else history_table([])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -66,6 +68,8 @@ class Captioner:
     @cached_property
     def users(self) -> list[str]:
         "The users who have training posts."
+        if self._split is None:
+            return sorted(getattr(self._model, "users", []))
         return sorted(self._split["user"][self._split["split"] == "train"].dropna().unique())
 
     @property
@@ -138,7 +142,16 @@ class Captioner:
             raise ValueError(f"{self._model.name} does not write in styles. Leave out style=.")
         if history is None:
             past, lend = self._history[column(self._history, "user").isin(column(targets, "user"))], False
-            if user is not None and past.empty and (self._model.reads.user or self._model.reads.history):
+            if self._model.reads.history and not self._run.has("history"):
+                warnings.warn(
+                    f"{self._run.path} has no history.parquet, so no history is used. Pass history=.", stacklevel=3
+                )
+            if (
+                user is not None
+                and str(user) not in self.users
+                and past.empty
+                and (self._model.reads.user or self._model.reads.history)
+            ):
                 warnings.warn(f"{user!r} is not one of this run's users, so is captioned as a new user.", stacklevel=3)
         else:
             past = history_table(history)

@@ -64,6 +64,11 @@ def evaluate(
     check_names("split", [split], VISIBLE)
     metrics = check_metrics(metrics)
     posts = as_posts(posts.posts if isinstance(posts, Prepared) else posts)
+    if captioner._split is None or not captioner._run.has("history"):
+        raise ValueError(
+            f"{captioner._run.path} lacks split.parquet or history.parquet, so its training posts cannot be told "
+            "from test posts. Copy the whole run folder; or caption posts that it never saw, and score those."
+        )
     table = with_saved_split(posts, captioner._split, captioner._history, captioner._model.settings.data)
     examples = split_examples(table, split, captioner._source)
     examples = examples.take(np.flatnonzero(~examples.posts["restored"]))

@@ -97,6 +97,9 @@ class RunFolder:
         write_json(self.path / "run.json", (self.record() or {}) | {"finished": True}, RUN_VERSION)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
+    def has(self, name: str) -> bool:
+        return (self.path / f"{name}.parquet").exists()
+
     def table(self, name: str) -> pd.DataFrame:
         "The saved `split`, or the training posts that serve as `history`."
         path = self.path / f"{name}.parquet"

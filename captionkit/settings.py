@@ -12,7 +12,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args, get_origin, get_type_hints
 
@@ -98,6 +98,7 @@ class DataSettings(Group):
     drop_duplicates: bool = True
     ignore_digits: bool = True
     drop_camera_names: bool = True
+    skip_bad_images: bool = False
     max_words: int = bounded(30, 1)
     min_posts: int = bounded(5, 1)
     val_share: float = bounded(0.05, 0, 0.45)
@@ -186,6 +187,11 @@ class Settings:
         groups: list[Any] = [DataSettings, ImageSettings, TrainSettings, model_group]
         check_names("setting", values, [name for group in groups for name in group.names()])
         return cls(*(group.pick(values) for group in groups))
+
+    @staticmethod
+    def defaults(model_group: type[Group]) -> dict[str, Any]:
+        every = [each for group in (DataSettings, ImageSettings, TrainSettings, model_group) for each in fields(group)]
+        return {each.name: each.default for each in every if each.default is not MISSING}
 
     def values(self) -> dict[str, Any]:
         return asdict(self.data) | asdict(self.image) | asdict(self.train) | asdict(self.model)

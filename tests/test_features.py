@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,8 +65,36 @@ def test_a_cache_from_a_later_release_is_refused(posts, tmp_path):
 
 def test_every_bad_image_is_in_one_report(posts, tmp_path):
     (tmp_path / "text.jpg").write_text("not an image")
-    with pytest.raises(OSError, match=r"(?s)2 image.*gone\.jpg.*text\.jpg"):
-        source(tmp_path)([posts.image[0], str(tmp_path / "gone.jpg"), str(tmp_path / "text.jpg")])
+    (tmp_path / "same text.jpg").write_text("not an image")
+    (tmp_path / "cut.png").write_bytes(Path(posts.image[1]).read_bytes()[:300])
+    bad = [str(tmp_path / name) for name in ["text.jpg", "same text.jpg", "cut.png", *(f"{n}.jpg" for n in range(60))]]
+    table = posts.assign(image=[*bad, *posts.image[len(bad) :]])
+    with pytest.raises(OSError, match=r"(?s)63 image.*skip_bad_images") as error:
+        ck.train(table, out=tmp_path / "run", profile="smoke")
+    assert all(f"{path}: " in str(error.value) for path in bad)
+
+    captioner = ck.train(table, out=tmp_path / "run", profile="smoke", epochs=1, skip_bad_images=True)
+    assert ck.prepare(table, skip_bad_images=True).dropped["bad image"] == 63
+    assert len(ck.evaluate(captioner, table).per_item) == 10 and "synthetic-02" not in captioner.users
+    with pytest.raises(ValueError, match="Give only one"):
+        ck.train(table, out=tmp_path / "other", features="f.npz", skip_bad_images=True)
+
+
+@pytest.mark.parametrize("kind", ["WEBP", "HEIF", "JPEG", "GIF", "TIFF"])
+def test_any_format_reads_upright_without_an_extension(tmp_path, kind):
+    upright, exif = Image.new("RGB", (64, 96), "blue"), Image.Exif()
+    upright.paste("red", (0, 0, 64, 48))
+    exif[0x0112] = 6
+    stored = upright if kind == "GIF" else upright.rotate(90, expand=True)
+    stored.save(tmp_path / "photo", kind, exif=exif.tobytes())
+    read = np.asarray(read_image(str(tmp_path / "photo"), 16))
+    np.testing.assert_allclose([read[2, 2], read[2, 13], read[13, 2]], [(255, 0, 0)] * 2 + [(0, 0, 255)], atol=12)
+
+
+def test_what_is_transparent_is_white(tmp_path):
+    Image.new("P", (9, 9), (255, 0, 0)).save(tmp_path / "palette.png", transparency=0)
+    Image.new("RGBA", (9, 9), (0, 0, 0, 0)).save(tmp_path / "clear.webp")
+    assert {read_image(str(path), 4).getpixel((1, 1)) for path in tmp_path.iterdir()} == {(255, 255, 255)}
 
 
 @pytest.mark.parametrize("mode, suffix", [("L", "png"), ("P", "png"), ("LA", "png"), ("CMYK", "tif"), ("I;16", "png")])

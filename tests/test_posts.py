@@ -1,9 +1,14 @@
+import csv
+
+import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import captionkit as ck
+from captionkit.data.posts import as_posts
+from captionkit.data.writing import TABLE_SUFFIXES, write_table
 
 CLEAN = pd.DataFrame(
     {
@@ -54,6 +59,45 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text):
     pd.testing.assert_frame_equal(read(tmp_path, text, name), read(tmp_path, CSV, "clean.csv"))
 
 
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_reads_like_csv(tmp_path):
+    cells = CLEAN.assign(time=pd.to_datetime(CLEAN.time)).values.tolist()
+    rows = [["My posts"], [], [None, " Image", "CAPTION", "User ", "Time"], [], *([None, *row] for row in cells)]
+    path = workbook(tmp_path / "posts.xlsx", Notes=[["read me"]], Posts=rows)
+    pd.testing.assert_frame_equal(ck.read_posts(path), read(tmp_path, CSV))
+    workbook(path, Old=[["caption", "time"], [], ["a", "soon"]], Posts=rows)
+    with pytest.raises(ValueError, match="sheets Old, Posts.*sheet="):
+        ck.read_posts(path)
+    with pytest.raises(ValueError, match="row 3: 'soon'"):
+        ck.read_posts(path, sheet="Old")
+    assert len(ck.read_posts(path, sheet="Posts")) == 3
+
+
+@settings(max_examples=8)
+@example(["=1+1", "'=1+1", "''@a", "-", "'tis"])
+@given(st.lists(st.text("=+-@' \ta\n\",;é", min_size=1).map(str.strip), min_size=1, max_size=4))
+def test_a_table_that_we_write_reads_back_and_holds_no_formula(tmp_path, captions):
+    posts = as_posts(pd.DataFrame({"user": "@007", "caption": captions, "time": "2026-06-01 12:00:00.25", "=x": "-"}))
+    for suffix in TABLE_SUFFIXES:
+        write_table(posts, tmp_path / f"p{suffix}")
+        pd.testing.assert_frame_equal(ck.read_posts(tmp_path / f"p{suffix}"), posts)
+    with (tmp_path / "p.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if cell.startswith(tuple("=+-@\t"))]
+
+
+def test_another_programs_apostrophes_stay(tmp_path):
+    assert read(tmp_path, "caption\n'=1+1\n").caption[0] == "'=1+1"
+
+
 def test_parquet_reads_like_csv(tmp_path):
     CLEAN.assign(time=pd.to_datetime(CLEAN.time)).to_parquet(tmp_path / "posts.parquet")
     pd.testing.assert_frame_equal(ck.read_posts(tmp_path / "posts.parquet"), read(tmp_path, CSV))
@@ -94,6 +138,9 @@ def test_unquoted_tsv_keeps_its_quotes(tmp_path):
         ("p.jsonl", '{"caption": "a"}\n{"caption": \n', "line 2"),
         ("p.jsonl", "[" * 100_000, "line 1"),
         ("p.parquet", "caption\na\n", "not a whole Parquet"),
+        ("p.xlsx", "caption\na\n", "not a whole zip"),
+        ("p.xls", "caption\na\n", "Save it as .xlsx"),
+        ("p.csv", "caption,captionkit_format\na,2\n", "Upgrade captionkit"),
         ("p.xyz", "caption\na\n", "format="),
     ],
     ids=lambda value: str(value)[:25],

@@ -84,7 +84,27 @@ def test_a_truncated_checkpoint_names_the_remedy(unfinished, posts):
 
 def test_a_finished_run_is_reused(mhtn_folder, posts, monkeypatch):
     monkeypatch.delattr(Trainer, "fit")
+    before = weights(mhtn_folder)
     assert len(ck.train(posts, out=mhtn_folder, profile="smoke", epochs=12).losses)
+    for other, said in [({"epochs": 13}, "epochs was 12"), ({"model": "eicp"}, "model was 'mhtn'")]:
+        with pytest.raises(ValueError, match=f"{said}.*another out="):
+            ck.train(posts, out=mhtn_folder, profile="smoke", **other)
+    assert weights(mhtn_folder) == before
+
+
+def test_a_folder_without_its_posts_and_names_still_captions(mhtn_folder, mhtn, posts, tmp_path):
+    "The manual's steps before sharing."
+    shared = shutil.copytree(mhtn_folder, tmp_path / "run", ignore=shutil.ignore_patterns("*.parquet"))
+    facts = json.loads((shared / "model/model.json").read_bytes())
+    facts["users"] = [f"u{number}" for number in range(len(facts["users"]))]
+    (shared / "model/model.json").write_text(json.dumps(facts))
+    assert not any(b"synthetic" in file.read_bytes() for file in shared.rglob("*.*"))
+    copy = ck.load(shared, device="cpu")
+    with pytest.warns(UserWarning, match="no history.parquet") as said:
+        assert copy.caption(posts.image[0], user="u3") == mhtn.caption(posts.image[0], user="synthetic-03", history=[])
+    assert len(said) == 1 and copy.users == facts["users"]
+    with pytest.raises(ValueError, match="cannot be told from test posts"):
+        ck.evaluate(copy, posts)
 
 
 def test_other_peoples_folders_are_left_alone(posts, tmp_path):
@@ -106,6 +126,14 @@ def test_training_stops_early_and_keeps_the_best_epoch(posts, tmp_path):
 def test_a_diverging_loss_stops_with_a_remedy(posts, tmp_path):
     with pytest.raises(ValueError, match="lower learning_rate"):
         ck.train(posts, out=tmp_path, profile="smoke", learning_rate=1e30)
+
+
+def test_a_loss_that_turns_nan_later_leaves_the_last_good_epoch(unfinished, posts, monkeypatch):
+    before = (unfinished / "checkpoints/phase1.safetensors").read_bytes()
+    monkeypatch.setattr("captionkit.training.learning_rate", lambda *_: 1e30)
+    with pytest.raises(ValueError, match="epoch 3; earlier epochs are still in the checkpoint"):
+        ck.train(posts, out=unfinished, **RECIPE)
+    assert (unfinished / "checkpoints/phase1.safetensors").read_bytes() == before
 
 
 def test_without_validation_posts_the_last_epoch_is_kept(posts, tmp_path):

@@ -13,6 +13,10 @@ from captionkit.tables import TIDY, read_results, side_by_side, to_latex, to_mar
 JOB = f"""
 import os
 assert model != "broken" or os.path.exists("mended"), "no such model"
+if os.path.exists(f"kill {{seed}}"):
+    os.remove(f"kill {{seed}}")
+    os.kill(os.getppid(), 9)
+    os._exit(1)
 open("calls", "a").write(f"{{model}} {{seed}} {{settings}}\\n")
 open(results, "w").write("{",".join(TIDY)}\\ntoy,ignored,cider," + str(seed) + ",,,measured")
 """
@@ -58,6 +62,13 @@ def test_a_sweep_shards_carries_on_past_a_failure_and_skips_what_is_finished(fol
         [name, n, n] for name in ("broken", "small") for n in (1, 2)
     ]
     assert len(list(folder.glob("runs/sweeps/toy/*.ipynb"))) == 4
+
+
+def test_a_killed_cell_is_run_again_and_a_finished_one_is_not(folder):
+    (folder / "kill 2").touch()
+    sweep = Sweep("toy", {"systems": "mhtn"})
+    assert list(sweep.run()) == [sweep.cells[1].name] and len(sweep.gather()) == 1
+    assert sweep.run() == {} and (folder / "calls").read_text().splitlines() == ["mhtn 1 ", "mhtn 2 "]
 
 
 def test_editing_a_sweep_renames_only_the_cells_that_changed(folder):

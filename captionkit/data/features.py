@@ -98,8 +98,10 @@ class CachedFeatures:
         faults: dict[str, Exception] = {}
         hashes = content_hashes(list(dict.fromkeys(images)), self.memo, faults)
         self.store.refresh()
-        self.fill({key: path for path, key in hashes.items() if key not in self.store.index}, faults)
-        refuse_images(faults)
+        missing = {key: path for path, key in hashes.items() if key not in self.store.index}
+        self.fill(missing, faults)
+        faults |= {path: faults[missing[key]] for path, key in hashes.items() if missing.get(key) in faults}  # copies
+        refuse_images(faults, len(set(images)))
         return Features(self.store.rows(), np.array([self.store.index[hashes[image]] for image in images]))
 
     def fill_shard(self, images: Sequence[str], shard: int, shards: int) -> int:

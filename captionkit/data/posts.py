@@ -116,7 +116,7 @@ def as_posts(
     if needs and needs not in posts:
         raise ValueError(
             f"There is no {needs!r} column in {source}, only {', '.join(map(str, posts.columns))}. "
-            f"Rename one, as in read_posts(..., columns={{'yours': {needs!r}}})."
+            f"Rename one, as in read_posts(..., columns={{'yours': {needs!r}}}) or --column yours={needs}."
         )
 
     def where(row: int) -> str:

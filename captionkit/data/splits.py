@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .images import bad_images
 from .posts import as_posts, column, file_names
 from .text import words
 from ..settings import DataSettings
@@ -54,7 +55,7 @@ def repeats(posts: pd.DataFrame, ignore_digits: bool = True) -> pd.Series:
     return (said.duplicated() & said["user"].notna()).reindex(posts.index)
 
 # %% ../../nbs/data/splits.ipynb #f29b7195
-REASONS = ["no words", "no time", "camera name", "too long", "duplicate", "too few posts"]
+REASONS = ["no words", "no time", "camera name", "too long", "bad image", "duplicate", "too few posts"]
 
 
 def reasons_to_drop(posts: pd.DataFrame, settings: DataSettings, settled: pd.Series) -> pd.Series:
@@ -71,6 +72,9 @@ def reasons_to_drop(posts: pd.DataFrame, settings: DataSettings, settled: pd.Ser
     if settings.drop_camera_names:
         drop("camera name", posts["caption"].map(is_camera_name))
     drop("too long", lengths > settings.max_words)
+    if settings.skip_bad_images:
+        images = column(posts, "image")[reasons.isna() & ~settled]
+        drop("bad image", images.isna() | images.isin(list(bad_images(images.dropna().unique().tolist()))))
     if settings.drop_duplicates:
         drop("duplicate", repeats(posts[reasons.isna()], settings.ignore_digits))
     few = users.map(users[reasons.isna()].value_counts()) < settings.min_posts
@@ -109,12 +113,19 @@ class Prepared:
     @property
     def dropped(self) -> pd.Series:
         "How many posts each step dropped."
-        return self.removed["dropped_as"].value_counts().reindex(REASONS, fill_value=0)
+        reasons = [reason for reason in REASONS if reason != "bad image" or self.settings.skip_bad_images]
+        return self.removed["dropped_as"].value_counts().reindex(reasons, fill_value=0)
 
     def counts(self) -> pd.Series:
         "Where every post went."
         kept = self.posts["split"].value_counts().reindex(["train", "val", "test"], fill_value=0)
         return pd.concat({"dropped": self.dropped, "kept": kept}).rename("posts").rename_axis([None, None])
+
+    def summary(self) -> tuple[str, str]:
+        "What was kept and what was dropped, in words."
+        kept, dropped = (self.counts()[part].items() for part in ("kept", "dropped"))
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped if count)
+        return ", ".join(f"{count:,} {split}" for split, count in kept), reasons or "none"
 
     def __repr__(self) -> str:
         return self.counts().to_string()

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ..files import read_json, write_json
+from ..files import read_json, room_for, write_json
 
 STORE_VERSION = 1
 KEY_BYTES = 16
@@ -21,7 +21,7 @@ KEY_BYTES = 16
 # %% ../../nbs/data/store.ipynb #ddfddd3b
 def write_at(path: Path, offset: int, content: bytes) -> None:
     "Put `content` on the disk at `offset`, in place of whatever followed it."
-    with path.open("ab") as file:
+    with room_for(path), path.open("ab") as file:
         file.truncate(offset)
         file.write(content)
         file.flush()

@@ -37,7 +37,7 @@ def is_day_first(text: pd.Series, dayfirst: bool | None, where: Callable[[int], 
             row = unclear.idxmax()
             raise ValueError(
                 f"{where(row)}: {text[row]!r} could be day-first or month-first. "
-                "Write it as 2026-06-01, or pass dayfirst=True or dayfirst=False to read_posts."
+                "Write it as 2026-06-01, or pass dayfirst=True or dayfirst=False (--dayfirst or --no-dayfirst)."
             )
         dayfirst = bool((first > 12).any())
     if (wrong := (second if dayfirst else first) > 12).any():

@@ -50,7 +50,7 @@ def parser() -> Any:
 @cache
 def read_senses(folder: Path) -> Senses:
     "Each word's synsets."
-    senses = defaultdict(set)
+    senses: dict[str, set[str]] = defaultdict(set)
     for part in WORD_CLASSES:
         for line in (folder / f"index.{part}").read_text(encoding="utf-8").splitlines():
             if line[:1].strip():

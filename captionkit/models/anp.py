@@ -41,8 +41,13 @@ class ANPReplace(ShowTell):
 
     reads = Reads(image="pooled", style=True)
 
+    def check_posts(self, train: pd.DataFrame) -> None:
+        super().check_posts(train)
+        styles_of(train)
+        word_labels(train)
+
     def find_styles(self, train: Examples) -> tuple[str, ...]:
-        return styles_of(train)
+        return styles_of(train.posts)
 
     def training_pairs(self, train: Examples, style: str) -> list[tuple[int, str, str]]:
         "The row, adjective and noun of every pair in one style."
@@ -53,7 +58,7 @@ class ANPReplace(ShowTell):
 
     def fit(self, train: Examples, val: Examples, folder: Path) -> pd.DataFrame:
         self.adjectives: dict[str, dict[str, list[str]]] = {"factual": {}}
-        for style in styles_of(train)[1:]:
+        for style in styles_of(train.posts)[1:]:
             by_noun: dict[str, Counter[str]] = defaultdict(Counter)
             for _, adjective, noun in self.training_pairs(train, style):
                 by_noun[noun][adjective] += 1

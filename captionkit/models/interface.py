@@ -45,6 +45,10 @@ class Model(ABC):
     def __init__(self, settings: config.Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device
 
+    def check_posts(self, train: pd.DataFrame) -> None:
+        "Raise a ValueError if the model cannot learn from these training posts. It is asked before any slow step."
+        return None
+
     def fit(self, train: Examples, val: Examples, folder: Path) -> pd.DataFrame | None:
         "Learn from `train`, choosing on `val`. `folder` may hold checkpoints. Return the losses, if any."
         return None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -112,6 +113,10 @@ class SentiCap(StyledModel):
     Settings = SentiCapSettings
     network_class = SentiCapNetwork
     alternates = False
+
+    def check_posts(self, train: pd.DataFrame) -> None:
+        super().check_posts(train)
+        word_labels(train)
 
     def batcher(self, examples: Examples, history_dropout: float = 0) -> Callable[[np.ndarray], Batch]:
         make_batch = super().batcher(examples, history_dropout)

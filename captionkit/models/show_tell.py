@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -128,13 +129,14 @@ class ShowTell(NeuralModel):
         "smoke": {"width": 32, "learning_rate": 2e-2},
     }
 
-    def stages(self, train: Examples) -> list[Stage]:
-        rows = rows_in(train, "factual")
-        if not len(rows):
+    def check_posts(self, train: pd.DataFrame) -> None:
+        if not column(train, "style").fillna("factual").eq("factual").any():
             raise ValueError(
                 f"{self.name} learns the facts from factual captions, and the training posts have none. Add some."
             )
-        parameters = self.network.factual_parameters()
+
+    def stages(self, train: Examples) -> list[Stage]:
+        rows, parameters = rows_in(train, "factual"), self.network.factual_parameters()
         return [Stage("factual", rows, parameters, self.network.loss, shared=self.shared_folder(train, parameters))]
 
     def phases(self, train: Examples, val: Examples) -> list[tuple[list[Stage], Examples]]:

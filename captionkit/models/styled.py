@@ -8,6 +8,7 @@ __all__ = ['StyledNetwork', 'styles_of', 'StyledModel']
 # %% ../../nbs/models/styled.ipynb #0ce2f040
 from functools import partial
 
+import pandas as pd
 from torch import nn
 
 from ..data.examples import Examples
@@ -27,9 +28,9 @@ class StyledNetwork(ShowTellNetwork):
         raise NotImplementedError
 
 # %% ../../nbs/models/styled.ipynb #4e316eee
-def styles_of(train: Examples) -> tuple[str, ...]:
+def styles_of(train: pd.DataFrame) -> tuple[str, ...]:
     "`factual`, then the other styles of the training posts."
-    others = sorted(set(column(train.posts, "style").dropna()) - {"factual"})
+    others = sorted(set(column(train, "style").dropna()) - {"factual"})
     if not others:
         raise ValueError(
             "A styled model needs styled captions. Add a style column, with `factual` and at least one more."
@@ -43,8 +44,12 @@ class StyledModel(ShowTell):
     reads = Reads(image="pooled", style=True)
     alternates = True
 
+    def check_posts(self, train: pd.DataFrame) -> None:
+        super().check_posts(train)
+        styles_of(train)
+
     def find_styles(self, train: Examples) -> tuple[str, ...]:
-        return styles_of(train)
+        return styles_of(train.posts)
 
     def style_stages(self, train: Examples) -> list[Stage]:
         stages = []

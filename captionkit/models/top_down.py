@@ -8,11 +8,14 @@ __all__ = ['BASELINE_PROFILES', 'GridAttention', 'AttendingNetwork', 'attention_
 
 # %% ../../nbs/models/top_down.ipynb #fd7b0f24
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Batch, Captions
+from ..data.batches import Batch, Captions, TokenTable
+from ..data.examples import Examples
+from ..data.text import EOS
 from ..decoding import State
 from .dropout import Dropout
 from .interface import Reads, register
@@ -26,13 +29,14 @@ from .show_tell import LSTMSettings
 class GridAttention(nn.Module):
     "`start` puts the cells into a state, and a call gives the context z and the weights."
 
-    def __init__(self, features: int, width: int) -> None:
+    def __init__(self, features: int, width: int, activation: nn.Module) -> None:
         super().__init__()
+        self.activation = activation
         self.cell, self.from_cell = Linear(features, width), Linear(width, width)
         self.from_hidden, self.w = Linear(width, width, bias=False), Linear(width, 1, bias=False)
 
     def start(self, grid: Tensor) -> State:
-        cells = self.cell(grid).relu()  # [batch, cells, width]
+        cells = self.activation(self.cell(grid))  # [batch, cells, width]
         return {"cells": cells, "keys": self.from_cell(cells)}
 
     def forward(self, h: Tensor, state: State) -> tuple[Tensor, Tensor]:
@@ -43,10 +47,11 @@ class GridAttention(nn.Module):
 class AttendingNetwork(Network):
     "A subclass gives `encode` and `advance`."
 
-    def __init__(self, settings: LSTMSettings, sizes: Sizes) -> None:
+    def __init__(self, settings: LSTMSettings, sizes: Sizes, activation: nn.Module) -> None:
         super().__init__()
         self.words, self.dropout = nn.Embedding(sizes.words, settings.width), Dropout(settings.dropout)
-        self.attention, self.output = GridAttention(sizes.features, settings.width), Linear(settings.width, sizes.words)
+        self.attention = GridAttention(sizes.features, settings.width, activation)
+        self.output = Linear(settings.width, sizes.words)
 
     @abstractmethod
     def advance(self, word: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
@@ -76,7 +81,7 @@ class AttendingNetwork(Network):
         return self.output(hidden), state
 
 
-BASELINE_PROFILES = {
+BASELINE_PROFILES: dict[str, dict[str, Any]] = {
     "paper": {"backbone": "resnet101", "batch_size": 100},
     "cpu": {"width": 128, "learning_rate": 3e-3},
     "smoke": {"width": 32, "learning_rate": 2e-2},
@@ -91,7 +96,7 @@ class ShowAttendTellNetwork(AttendingNetwork):
     "One LSTM, with soft attention."
 
     def __init__(self, settings: LSTMSettings, sizes: Sizes) -> None:
-        super().__init__(settings, sizes)
+        super().__init__(settings, sizes, nn.ReLU())
         width = settings.width
         self.first_state, self.beta = Linear(width, 2 * width), Linear(width, 1)
         self.lstm, self.deep = nn.LSTMCell(2 * width, width), Linear(2 * width, width)
@@ -125,8 +130,9 @@ class EICPNetwork(AttendingNetwork):
     "The attention LSTM and the language LSTM."
 
     def __init__(self, settings: LSTMSettings, sizes: Sizes) -> None:
-        super().__init__(settings, sizes)
         width = settings.width
+        super().__init__(settings, sizes, norm := nn.LayerNorm(width))
+        nn.init.constant_(norm.weight, 0.25)
         self.user = UserEmbedding(sizes.users, width)
         self.looking, self.writing = nn.LSTMCell(4 * width, width), nn.LSTMCell(2 * width, width)
 
@@ -150,3 +156,10 @@ class EICP(NeuralModel):
 
     Settings, network_class, profiles = LSTMSettings, EICPNetwork, BASELINE_PROFILES
     reads = Reads(image="grid", user=True)
+    network: Any
+
+    def set_up(self, train: Examples) -> None:
+        super().set_up(train)
+        targets = TokenTable(map(self.vocabulary.encode, train.posts["caption"]), EOS).tokens
+        counts = torch.from_numpy(targets).bincount(minlength=len(self.vocabulary)) + 0.5
+        self.network.output.bias.data.copy_((counts / counts.sum()).log())

@@ -1,0 +1,110 @@
+"""What a release stored must open in every later one.
+
+`fixtures/` holds what captionkit once wrote, from synthetic posts. Never edit or remake one. For a new model, run
+this file as a script: it adds the runs that are missing.
+"""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import captionkit as ck
+from captionkit.data.features import CachedFeatures
+from captionkit.data.synthetic_styled import synthetic_styled
+from captionkit.data.writing import write_table
+from captionkit.models.interface import MODELS
+from captionkit.runs import RunFolder
+
+FIXTURES = Path(__file__).parent / "fixtures/format1"
+BUILT_IN = sorted(name for name, cls in MODELS.items() if cls.__module__.startswith("captionkit."))
+RECIPE = {"profile": "smoke", "width": 8, "filters": 2, "epochs": 30, "batch_size": 8, "patience": 30, "device": "cpu"}
+FEATURES = FIXTURES / "features.npz"
+
+
+def table_for(name):
+    return ck.read_posts(FIXTURES / ("styled.csv" if MODELS[name].reads.style else "posts.csv"))
+
+
+def train(name, out):
+    own = {
+        key: value
+        for key, value in RECIPE.items()
+        if key not in ("width", "filters") or key in MODELS[name].Settings.names()
+    }
+    return ck.train(table_for(name), name, out=out, features=FEATURES, **own)
+
+
+def captions_of(name):
+    captioner, posts = ck.load(FIXTURES / name, features=FEATURES, device="cpu"), table_for(name)
+    return {"captions": captioner.caption(posts[::9]), "test": ck.evaluate(captioner, posts).per_item.caption.tolist()}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_stored_run_gives_the_captions_that_it_gave(name):
+    assert captions_of(name) == json.loads((FIXTURES / f"{name}.json").read_bytes())
+
+
+def test_a_stored_checkpoint_resumes_and_a_finished_run_is_still_the_same_run(tmp_path, caplog):
+    with caplog.at_level("INFO", "captionkit"):
+        resumed = train("mhtn", shutil.copytree(FIXTURES / "unfinished", tmp_path / "unfinished"))
+        finished = train("mhtn", shutil.copytree(FIXTURES / "mhtn", tmp_path / "mhtn"))
+    assert "Resuming after epoch 30" in caplog.text and "already finished" in caplog.text
+    assert resumed.caption(table_for("mhtn")) == finished.caption(table_for("mhtn"))
+
+
+def test_a_stored_cache_serves_its_features_which_are_those_of_today(tmp_path):
+    def features(cache):
+        captioner = ck.train(
+            ck.read_posts(FIXTURES / "pixels.csv"), "nn_image", out=tmp_path / "run", profile="smoke", cache=cache
+        )
+        return captioner._source([str(FIXTURES / "drawing.png")])[:]
+
+    fresh = features(tmp_path / "fresh")
+    with patch.object(CachedFeatures, "extract", None):
+        np.testing.assert_allclose(features(shutil.copytree(FIXTURES / "cache", tmp_path / "cache")), fresh, atol=1e-6)
+
+
+def make_data(scratch):
+    tables = {
+        "posts": ck.synthetic_posts(scratch / "a", 3, 20),
+        "styled": synthetic_styled(scratch / "b", ["positive"], 40),
+    }
+    subjects = sorted({subject for table in tables.values() for subject in table.subject})
+    features, rng = {}, np.random.default_rng(0)
+    for name, table in tables.items():
+        ids = [f"{name}-{Path(image).stem}" for image in table.image]
+        features |= {
+            key: np.eye(8)[subjects.index(each)] + rng.normal(0, 0.1, 8) for key, each in zip(ids, table.subject)
+        }
+        kept = table.filter(["caption", "user", "time", "style", "split", "word_sentiment"])
+        write_table(kept.assign(image=ids), FIXTURES / f"{name}.csv")
+    np.savez(FEATURES, ids=list(features), features=np.float32(list(features.values())))
+    drawing = shutil.copy(tables["posts"].image[0], FIXTURES / "drawing.png")
+    write_table(
+        tables["posts"][:1].filter(["caption"]).assign(image=str(drawing), split="train"), FIXTURES / "pixels.csv"
+    )
+    ck.train(
+        ck.read_posts(FIXTURES / "pixels.csv"), "nn_image", out=scratch / "c", profile="smoke", cache=FIXTURES / "cache"
+    )
+    with patch.object(RunFolder, "finish"), contextlib.suppress(ValueError):
+        train("mhtn", FIXTURES / "unfinished")
+    for folder in ("cache/hashes", "unfinished/model"):
+        shutil.rmtree(FIXTURES / folder)
+
+
+if __name__ == "__main__":
+    if not FIXTURES.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            make_data(Path(scratch))
+    for name in BUILT_IN:
+        if not (FIXTURES / name).exists():
+            train(name, FIXTURES / name)
+            (FIXTURES / f"{name}.json").write_text(json.dumps(captions_of(name), indent=1) + "\n")
+    for lock in FIXTURES.rglob(".lock"):
+        lock.unlink()
