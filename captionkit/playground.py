@@ -16,6 +16,7 @@ import ipywidgets as widgets
 import pandas as pd
 
 from .captioner import Captioner
+from .data.images import bad_images
 from .data.posts import column
 from .gallery import NO_MATHS, image_html
 from .models.interface import Model
@@ -101,6 +102,10 @@ class Playground:
         for file in self.upload.value:
             path = Path(self.uploads.name, f"upload-{len(self.image.options)}")  # the file's own name is only a label
             path.write_bytes(file["content"])
+            if fault := bad_images([str(path)]):
+                reason = str(fault[str(path)]).replace(str(path), file["name"])
+                self.result.value = f'<p role="alert">That image cannot be used: {html.escape(reason)}</p>'
+                return
             self.image.options = [*self.image.options, (file["name"], str(path))]
             self.image.value = str(path)
 

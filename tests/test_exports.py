@@ -13,6 +13,7 @@ import pytest
 
 import captionkit as ck
 from captionkit.cli import main
+from captionkit.data.formats.yfcc import MALFORMED
 
 
 def write(path, files):
@@ -131,7 +132,7 @@ def test_yfcc(tmp_path, suffix, pack, long):
     posts = ck.read_posts(path)
     assert posts[["image", "caption"]].values.tolist() == [["1.jpg", '"Café" by night'], ["4.jpg", "A fine day"]]
     assert posts.time[0] == pd.Timestamp(1780000001, unit="s", tz="UTC")
-    assert posts.attrs["dropped"] == {"a video": 1, "no caption": 1, "not a row of YFCC100M": 1}
+    assert posts.attrs["dropped"] == {"a video": 1, "no caption": 1, MALFORMED: 1}
     assert seen(ck.read_posts(path, images=write(tmp_path / "some", {"4.png": b"four"}))) == [("A fine day", b"four")]
 
 
