@@ -35,10 +35,10 @@ figures: $(READY)  ## Rerun every experiment in place; needs the data sets of da
 	done
 	$(BIN)/nbdev-clean
 
-# By default in place, on our three data sets. With POSTS or PROFILE, everything goes to OUT.
+# By default in place, on our three data sets. With any of these variables, everything goes to OUT.
 study: $(READY)  ## The MHTN paper's study, resumably: [POSTS=posts.csv] [FEATURES=features.npz] [PROFILE=paper] [OUT=folder]
 	set -e; out=nbs/experiments; \
-	if [ -n "$$POSTS$$PROFILE$$OUT" ]; then out=$${OUT:-data/runs/study}; mkdir -p "$$out"; set -- -r figures "$$out"; fi; \
+	if [ -n "$$POSTS$$FEATURES$$PROFILE$$OUT" ]; then out=$${OUT:-data/runs/study}; mkdir -p "$$out"; set -- -r figures "$$out"; fi; \
 	for name in 05_compare_personal 11_ablate_mhtn 12_vary_history 13_inspect_mhtn; do \
 		TQDM_DISABLE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/papermill nbs/experiments/$$name.ipynb "$$out/$$name.ipynb" "$$@" \
 			$${POSTS:+-r datasets "$$POSTS"} $${FEATURES:+-r features "$$FEATURES"} $${PROFILE:+-r profile "$$PROFILE"}; \

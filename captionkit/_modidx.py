@@ -1443,6 +1443,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'captionkit.study.Study.save': ('study.html#study.save', 'captionkit/study.py'),
                                   'captionkit.study.Study.train': ('study.html#study.train', 'captionkit/study.py'),
                                   'captionkit.study.Study.train_sweep': ('study.html#study.train_sweep', 'captionkit/study.py'),
+                                  'captionkit.study.as_prepared': ('study.html#as_prepared', 'captionkit/study.py'),
                                   'captionkit.study.by_dataset': ('study.html#by_dataset', 'captionkit/study.py'),
                                   'captionkit.study.listed': ('study.html#listed', 'captionkit/study.py'),
                                   'captionkit.study.run_name': ('study.html#run_name', 'captionkit/study.py')},

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .data.splits import prepare
 from .data.text import UNK, Vocabulary, words
 from .evaluation import evaluate
 from .metrics.claims import pooled
 from .metrics.scores import Scores, with_available_extras
 from .metrics.significance import compare
-from .settings import DataSettings
-from .study import Dataset, Study
+from .study import Dataset, Study, as_prepared
 from .tuning import requests_of, tune
 
 # %% ../nbs/personal.ipynb #6b1d0ca8
@@ -34,8 +32,7 @@ class PersonalComparison:
         }
         self.dataset, self.tuned = dataset, {name: tune(study, dataset, own, seeds) for name, own in requests.items()}
         self.requests, self.captioners = requests, {name: tuned.captioners[0] for name, tuned in self.tuned.items()}
-        settings = next(iter(self.captioners.values())).settings
-        self.prepared = prepare(dataset.posts, **{name: settings[name] for name in DataSettings.names()}).posts
+        self.prepared = as_prepared(dataset, next(iter(self.captioners.values())))
         results = [evaluate(each, dataset.posts) for tuned in self.tuned.values() for each in tuned.captioners]
         results, self.unavailable = (results, {}) if study.smoke else with_available_extras(results)
         self.by_seed = {name: [results.pop(0) for _ in tuned.captioners] for name, tuned in self.tuned.items()}

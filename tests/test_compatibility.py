@@ -31,13 +31,13 @@ def table_for(name):
     return ck.read_posts(FIXTURES / ("styled.csv" if MODELS[name].reads.style else "posts.csv"))
 
 
-def train(name, out):
+def train(name, out, **changes):
     own = {
         key: value
         for key, value in RECIPE.items()
         if key not in ("width", "filters") or key in MODELS[name].Settings.names()
     }
-    return ck.train(table_for(name), name, out=out, features=FEATURES, **own)
+    return ck.train(table_for(name), name, out=out, features=FEATURES, **own | changes)
 
 
 def captions_of(name):
@@ -56,6 +56,16 @@ def test_a_stored_checkpoint_resumes_and_a_finished_run_is_still_the_same_run(tm
         finished = train("mhtn", shutil.copytree(FIXTURES / "mhtn", tmp_path / "mhtn"))
     assert "Resuming after epoch 30" in caplog.text and "already finished" in caplog.text
     assert resumed.caption(table_for("mhtn")) == finished.caption(table_for("mhtn"))
+
+
+def test_a_run_from_before_a_setting_existed_has_its_default(tmp_path):
+    path = shutil.copytree(FIXTURES / "mhtn", tmp_path / "run") / "run.json"
+    record = json.loads(path.read_bytes())
+    del record["settings"]["skip_bad_images"], record["settings"]["residual"]
+    path.write_text(json.dumps(record))
+    assert train("mhtn", path.parent).settings["residual"] == "paper"
+    with pytest.raises(ValueError, match="residual was 'paper'"):
+        train("mhtn", path.parent, residual="pytorch")
 
 
 def test_a_stored_cache_serves_its_features_which_are_those_of_today(tmp_path):
