@@ -80,11 +80,12 @@ def plot_intervals(
         **options,
     )
     hues = list(table[hue].unique()) if hue else [None]
+    step = min(0.22, 0.66 / len(hues))
     for ax, (title, rows) in zip(axes, table.groupby(panel, sort=False)):
         systems = list(rows["system"].unique())
         for number, name in enumerate(hues):
             part = rows[rows[hue] == name] if hue else rows
-            height = part["system"].map(systems.index).astype(float) + 0.22 * (number - (len(hues) - 1) / 2)
+            height = part["system"].map(systems.index).astype(float) + step * (number - (len(hues) - 1) / 2)
             ax.hlines(height, part["low"], part["high"], f"C{number}")
             ax.plot(part["value"], height, "osD^v"[number % 5], color=f"C{number}", label=name)
         ax.set_yticks(range(len(systems)), systems)
@@ -159,9 +160,8 @@ def plot_attention(explained: dict[str, pd.DataFrame]) -> Figure:
         caption[["user", "recent_posts", "image"]].plot.bar(stacked=True, ax=lower, legend=False)
         lower.set(title=f"{title}: the caption", ylabel="decoder's attention", ylim=(0, 1))
         for ax, rows in ((upper, history), (lower, caption)):
-            ax.set_xticks(
-                range(len(rows)), rows["word"].map(legible), rotation=60, ha="right", rotation_mode="anchor", size=7
-            )
+            ax.set_xticks(range(len(rows)), rows["word"].map(legible), rotation=90, size=7)
+            ax.set_xlim(-0.6, max(len(rows), 10) - 0.4)
             ax.grid(False, axis="x")
     figure.legend(*axes[1].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
@@ -183,6 +183,6 @@ def plot_gallery(gallery: Gallery) -> Figure:
         for number, (writer, text) in enumerate(zip(captions.columns, texts)):
             top = 12.6 + sum(lines[:number])
             ax.text(0, top, legible(str(writer))[:30], va="top", color=f"C{number}", weight="bold")
-            ax.text(0, top + 1, text, va="top")
+            ax.text(0, top + 1, text, va="top", in_layout=False)  # a wide line would shrink the panel, but not its text
     figure.suptitle(gallery.title)
     return figure
