@@ -24,7 +24,7 @@ from .files import PathLike
 from .models.interface import MODELS, Model
 from .requests import GivenHistory, Images, history_table, join, target_table
 from .runs import RunFolder
-from .settings import DecodeSettings, Settings, check_names
+from .settings import DecodeSettings, Settings, check_names, convert
 from .workspace import workspace
 
 # %% ../nbs/captioner.ipynb #b42113aa
@@ -101,13 +101,39 @@ class Captioner:
 
         `history` defaults to the user's training posts, and `[]` means none. Posts later than `time` do not
         count, and `time` defaults to that of the latest. `decoding` is `beam=`, or `sample=True` with
-        `temperature=`, `top_p=` and `seed=`; also `max_length=` and `length_penalty=`.
+        `temperature=`, `top_p=` and `seed=`; also `max_length=` and `length_penalty=`. For `voice`, `strength=`
+        goes from 0, factual, to 1, fully styled.
         """
         targets = target_table(images, user=user, time=time, style=style)
         if targets.empty:
             return []
         captions = self._write(self._examples(targets, user, history, style), decoding)
         return captions if pd.api.types.is_list_like(images) else captions[0]
+
+    @overload
+    def suggest(self, images: PathLike, **options: Any) -> list[str]: ...  # type: ignore[overload-overlap]
+    @overload
+    def suggest(self, images: Images, **options: Any) -> list[list[str]]: ...
+    def suggest(
+        self,
+        images: Images,
+        *,
+        n: int = 5,
+        user: str | None = None,
+        time: Any = None,
+        history: GivenHistory | None = None,
+        style: str | None = None,
+        **decoding: Any,
+    ) -> list[str] | list[list[str]]:
+        "`n` different captions, best first, or such a list for each of several images. The rest is as for `caption`."
+        if not 1 <= (n := convert("n", n, int)) <= 100:
+            raise ValueError(f"n must be from 1 to 100, not {n}.")
+        targets = target_table(images, user=user, time=time, style=style)
+        if targets.empty:
+            return []
+        examples = self._examples(targets, user, history, style)
+        ranked = self._model.suggest(examples, self._decoding(examples, decoding), n)
+        return ranked if pd.api.types.is_list_like(images) else ranked[0]
 
     def explain(
         self,
@@ -163,11 +189,19 @@ class Captioner:
 
     def _write(self, examples: Examples, decoding: dict[str, Any]) -> list[str]:
         "The best caption for each example."
+        return [ranked[0] for ranked in self._model.caption(examples.without_captions(), self._decoding(examples, decoding))]
+
+    def _decoding(self, examples: Examples, decoding: dict[str, Any]) -> DecodeSettings:
+        "The settings of a call, once it and its examples are checked."
+        if "strength" in decoding and not self._model.has_strength:
+            raise ValueError(f"{self._model.name} has no strength. voice has one.")
+        if "strength" in decoding and column(examples.posts, "style").isna().all():
+            raise ValueError(f"strength= needs style=. This run has {', '.join(self.styles)}.")
         if decoding.get("seed") is None:
             decoding = decoding | {"seed": secrets.randbits(32)}
         settings = DecodeSettings.only({"max_length": min(self._model.settings.data.max_words, 1000)} | decoding)
         self._check(examples)
-        return [ranked[0] for ranked in self._model.caption(examples.without_captions(), settings)]
+        return settings
 
     def _check(self, examples: Examples) -> None:
         "Refuse a style, or features, that the model was not trained on."

@@ -51,7 +51,7 @@ def check_trainable(prepared: Prepared, model: Model) -> None:
             f"No training posts are left (dropped: {prepared.summary()[1]}). Add posts, check the split column, "
             "or relax min_posts, max_words, drop_duplicates or drop_camera_names."
         )
-    if (model.reads.user or model.reads.history) and column(posts, "user").isna().all():
+    if model.needs_users and (model.reads.user or model.reads.history) and column(posts, "user").isna().all():
         raise ValueError(f"{model.name} is a personal model, and these posts have no user. Add a user column.")
     check_images(posts, model)
     model.check_posts(posts[posts["split"] == "train"])

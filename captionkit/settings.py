@@ -131,6 +131,8 @@ class TrainSettings(Group):
     learning_rate: float = bounded(1e-3, 0)
     warmup_steps: int = bounded(0, 0)
     clip_value: float = bounded(0.0, 0)
+    self_critical_epochs: int = bounded(0, 0)
+    self_critical_rate: float = bounded(5e-5, 0)
     seed: int = bounded(0, 0, 2**32 - 1)
     share_factual: str = ""
     device: str = "auto"
@@ -148,6 +150,7 @@ class DecodeSettings(Group):
     sample: bool = False
     temperature: float = bounded(1.0, 0.001)
     top_p: float = bounded(1.0, 0.001, 1)
+    strength: float = bounded(0.5, 0, 1)
     seed: int = bounded(0, 0, 2**32 - 1)
 
     def __post_init__(self) -> None:

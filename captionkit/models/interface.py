@@ -41,6 +41,8 @@ class Model(ABC):
     reads: Any = Reads(image="pooled")
     styles: Sequence[str] = ("factual",)  # a model that reads the style lists its own
     distributed: ClassVar[bool] = False  # whether every process of a `torchrun` job calls `fit`, or only the first
+    needs_users: ClassVar[bool] = True  # false if it reads the user or the history only where a table has them
+    has_strength: ClassVar[bool] = False  # whether `caption` heeds `decoding.strength`
 
     def __init__(self, settings: config.Settings, device: torch.device) -> None:
         self.settings, self.device = settings, device
@@ -56,6 +58,10 @@ class Model(ABC):
     @abstractmethod
     def caption(self, examples: Examples, decoding: config.DecodeSettings) -> list[list[str]]:
         "For each example, one or more captions, best first."
+
+    def suggest(self, examples: Examples, decoding: config.DecodeSettings, count: int) -> list[list[str]]:
+        "For each example, up to `count` captions that differ from one another, best first."
+        raise ValueError(f"{self.name} has no suggest. voice has one; or call caption with sample=True.")
 
     def explain(self, examples: Examples) -> pd.DataFrame:
         "What the model does at each word of each example's caption. Its `example` column numbers them."

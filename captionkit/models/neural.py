@@ -32,6 +32,7 @@ from ..metrics.scores import Scorer, tokenise
 from ..metrics.tokens import scoring_tokens
 from .interface import Model
 from ..processes import from_each, place
+from ..self_critical import Reward, self_critical_loss
 from ..settings import DecodeSettings
 from ..training import Stage, Trainer
 
@@ -170,10 +171,42 @@ class NeuralModel(Model):
                 self.network, stages, make_batch, settings, folder / f"phase{phase}.safetensors", known_words
             )
             logs.append(trainer.fit(self.validator(watched) if len(watched) else dict).assign(phase=phase))
+        if settings.self_critical_epochs:
+            log = self.criticise(train, watched, folder / "self_critical.safetensors")
+            logs.append(log.assign(phase=len(logs) + 1))
         return pd.concat(logs, ignore_index=True).assign(epoch=lambda log: log.index + 1)
 
-    def validator(self, val: Examples) -> Callable[[], dict[str, float]]:
-        "A function that gives the validation loss and, if it is monitored, greedy CIDEr-D."
+    def rewarded(self, train: Examples) -> Examples:
+        "The examples whose captions self-critical training aims at."
+        return train
+
+    def criticise(self, train: Examples, val: Examples, checkpoint: Path) -> pd.DataFrame:
+        "Self-critical training, which is undone unless it raises validation CIDEr-D."
+        items, references = group_items(self.rewarded(train))
+        network, reward, own = self.network, Reward(references), self.settings.train
+        batcher, styles = self.batcher(items.without_captions(), own.history_dropout), self.style_numbers(items)
+
+        def loss(rows: np.ndarray) -> Tensor:
+            state, longest = network.encode(batcher(rows)), self.settings.data.max_words
+            return self_critical_loss(network.step, state, rows, reward, self.vocabulary, longest)
+
+        stages = [
+            Stage(f"critic_{self.styles[style]}", np.flatnonzero(styles == style), list(network.parameters()), loss)
+            for style in np.unique(styles)
+        ]
+        recipe = replace(own, epochs=own.self_critical_epochs, learning_rate=own.self_critical_rate)
+        recipe = replace(recipe, monitor="cider", warmup_steps=0, compile=False)
+        validate = self.validator(val, cider=True) if len(val) else dict
+        before, weights = validate(), {name: value.clone() for name, value in network.state_dict().items()}
+        trainer = Trainer(network, stages, np.asarray, recipe, checkpoint, lambda rows: torch.tensor(len(rows), device=self.device))
+        log = trainer.fit(validate)
+        if before and log["val_cider"].max() <= before["val_cider"]:
+            network.load_state_dict(weights)
+            log["kept"] = False
+        return log
+
+    def validator(self, val: Examples, cider: bool = False) -> Callable[[], dict[str, float]]:
+        "A function that gives the validation loss and, if it is monitored or asked for, greedy CIDEr-D."
         items, references = group_items(val)
         scorer, (process, processes) = Scorer(tokenise(references)), place()
         own, blind = (part.take(np.array_split(np.arange(len(part)), processes)[process]) for part in (val, items))
@@ -185,7 +218,7 @@ class NeuralModel(Model):
                 sums += known_words(batch).item() * np.array([self.network.loss(batch).item(), 1])
             total, words = np.sum(from_each(sums), 0)
             figures = {"val_loss": float(total / words)}
-            if self.settings.train.monitor == "cider":
+            if cider or self.settings.train.monitor == "cider":
                 parts = from_each(self.caption(blind.without_captions(), DecodeSettings()))
                 captions = [scoring_tokens(ranked[0]) for part in parts for ranked in part]
                 figures["val_cider"] = float(scorer(captions, ["cider"])["cider"].statistics[:, 0].mean())

@@ -142,11 +142,15 @@ class ShowTell(NeuralModel):
     def phases(self, train: Examples, val: Examples) -> list[tuple[list[Stage], Examples]]:
         return [(self.stages(train), val.take(rows_in(val, "factual")))]
 
+    def rewarded(self, train: Examples) -> Examples:
+        return train.take(rows_in(train, "factual"))
+
     def shared_folder(self, train: Examples, parameters: list[nn.Parameter]) -> Path | None:
         recipe = asdict(self.settings.train)
         if not (folder := recipe.pop("share_factual")):
             return None
-        recipe = {name: value for name, value in recipe.items() if name not in ("epochs", "patience", "monitor")}
+        unrelated = ("epochs", "patience", "monitor", "self_critical_epochs", "self_critical_rate")
+        recipe = {name: value for name, value in recipe.items() if name not in unrelated}
         texts = train.posts.reindex(columns=["style", "caption"]).to_csv(index=False)
         digest = hashlib.sha256(
             repr((recipe, self.settings.model.dropout, self.device.type, place()[1], texts)).encode()

@@ -51,6 +51,9 @@ class StyledModel(ShowTell):
     def find_styles(self, train: Examples) -> tuple[str, ...]:
         return styles_of(train.posts)
 
+    def rewarded(self, train: Examples) -> Examples:
+        return train
+
     def style_stages(self, train: Examples) -> list[Stage]:
         stages = []
         for style, name in enumerate(self.styles[1:], 1):
