@@ -189,7 +189,9 @@ class Captioner:
 
     def _write(self, examples: Examples, decoding: dict[str, Any]) -> list[str]:
         "The best caption for each example."
-        return [ranked[0] for ranked in self._model.caption(examples.without_captions(), self._decoding(examples, decoding))]
+        return [
+            ranked[0] for ranked in self._model.caption(examples.without_captions(), self._decoding(examples, decoding))
+        ]
 
     def _decoding(self, examples: Examples, decoding: dict[str, Any]) -> DecodeSettings:
         "The settings of a call, once it and its examples are checked."

@@ -80,7 +80,7 @@ def split_warnings(posts: pd.DataFrame) -> Iterator[str]:
     if len(numbers) and (unknown := (numbers == UNK).mean()) >= 0.05:
         yield (
             f"Unknown words: {unknown:.0%} of the held-out words are in no training post, and the papers' "
-            "models cannot write them. Compare with repeat_last and own_nearest, which copy."
+            "models cannot write them. Try voice, repeat_last and own_nearest, which copy."
         )
 
 # %% ../nbs/checking.ipynb #156ca8c7

@@ -50,7 +50,8 @@ def tune(study: Study, dataset: Dataset, requests: list[Request], seeds: int = 1
     captioners = [first, *(study.train(dataset, **request) for request in requests[1:])]
     tried = [evaluate(captioner, dataset.posts, "val", metrics="cider").corpus["cider"] for captioner in captioners]
     best = tried.index(max(tried))
-    others = [study.train(dataset, **dict(requests[best], seed=seed)) for seed in range(1, seeds)]
+    reseeded: list[Request] = [requests[best] | {"seed": seed} for seed in range(1, seeds)]
+    others = [study.train(dataset, **request) for request in reseeded]
     return Tuned(requests[best], [captioners[best], *others], tried)
 
 # %% ../nbs/tuning.ipynb #1d303b9f

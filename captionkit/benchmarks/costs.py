@@ -50,8 +50,8 @@ def costs(captioners: Mapping[str, Captioner], prepared: pd.DataFrame, rounds: i
         seconds = interleave(list(jobs.values()), BenchmarkSettings(rounds=rounds, device=str(device)))
     rows = [spread(metric, times, system=name) for (name, metric), times in zip(jobs, seconds)]
     for name, captioner in captioners.items():
-        if isinstance(model := captioner._model, NeuralModel):
-            rows.append(spread("parameters", sum(each.numel() for each in model.network.parameters()), system=name))
+        if network := getattr(captioner._model, "network", None):
+            rows.append(spread("parameters", sum(each.numel() for each in network.parameters()), system=name))
     return pd.DataFrame(rows)
 
 

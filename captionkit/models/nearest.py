@@ -149,7 +149,7 @@ class NearestUserImage(NearestImage):
 def past_vectors(
     examples: Examples, known: Iterable[str], vectors: Tensor, unit_vectors: Callable[[Features], Tensor]
 ) -> tuple[Tensor, np.ndarray]:
-    "The `vectors` of the `known` images and of any others, and each past post's row: -1 without an image, or if unused."
+    "The `vectors` of the `known` images and of any others, and each past post's row: -1 if it has none or is unused."
     needed = np.zeros(len(examples.past), bool)
     for start, stop in zip(examples.start, examples.stop):
         needed[start:stop] = True

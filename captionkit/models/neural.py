@@ -198,7 +198,9 @@ class NeuralModel(Model):
         recipe = replace(recipe, monitor="cider", warmup_steps=0, compile=False)
         validate = self.validator(val, cider=True) if len(val) else dict
         before, weights = validate(), {name: value.clone() for name, value in network.state_dict().items()}
-        trainer = Trainer(network, stages, np.asarray, recipe, checkpoint, lambda rows: torch.tensor(len(rows), device=self.device))
+        trainer = Trainer(
+            network, stages, np.asarray, recipe, checkpoint, lambda rows: torch.tensor(len(rows), device=self.device)
+        )
         log = trainer.fit(validate)
         if before and log["val_cider"].max() <= before["val_cider"]:
             network.load_state_dict(weights)

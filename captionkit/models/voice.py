@@ -79,9 +79,14 @@ class Voice(Model):
     def cases(self, examples: Examples, training: bool) -> list[Case]:
         "In training, some posts forget all but their last few, as those of a new user would."
         items, references = group_items(examples)
-        finder, rng = Finder(self.library, self.settings.model, items, training), np.random.default_rng(self.settings.train.seed)
+        finder, rng = (
+            Finder(self.library, self.settings.model, items, training),
+            np.random.default_rng(self.settings.train.seed),
+        )
         styles, cases = styles_asked(items), []
-        for item in progress_bar(np.sort(rng.permutation(len(items))[: self.settings.model.cases]), "Evidence", delay=2, leave=False):
+        for item in progress_bar(
+            np.sort(rng.permutation(len(items))[: self.settings.model.cases]), "Evidence", delay=2, leave=False
+        ):
             forgets = training and rng.random() < self.settings.train.history_dropout
             sources = finder(item, styles[item], int(rng.integers(6)) if forgets else None)
             cases.append(Case.of(Evidence(sources, self.library), references[item], rng))
@@ -109,7 +114,9 @@ class Voice(Model):
         network.cpu()
         return losses.assign(phase=1)
 
-    def candidates(self, finder: Finder, example: int, style: str, decoding: config.DecodeSettings) -> list[tuple[float, Phrase]]:
+    def candidates(
+        self, finder: Finder, example: int, style: str, decoding: config.DecodeSettings
+    ) -> list[tuple[float, Phrase]]:
         share, push = min(2 * decoding.strength, 1), max(2 * decoding.strength - 1, 0) * (style != "factual")
         weights, remember = {"factual": 1 - share, style: 1 if style == "factual" else share}, None if self.users else 0
         found = {name: finder(example, name, remember) for name, weight in weights.items() if weight}
@@ -122,7 +129,9 @@ class Voice(Model):
         phrases = [phrase for sources in found.values() for phrase in sources.phrases]
         return search(phrases, worth, self.library.unfinished, self.settings.model.edits, decoding.max_length)
 
-    def ranked(self, examples: Examples, decoding: config.DecodeSettings, count: int) -> Iterator[list[tuple[float, Phrase]]]:
+    def ranked(
+        self, examples: Examples, decoding: config.DecodeSettings, count: int
+    ) -> Iterator[list[tuple[float, Phrase]]]:
         finder = Finder(self.library, self.settings.model, examples)
         styles = styles_asked(examples) if self.reads.style else ["factual"] * len(examples)
         for example, style in enumerate(progress_bar(styles, "Captions", delay=5, leave=False)):
@@ -145,13 +154,21 @@ class Voice(Model):
 
     def save(self, folder: Path) -> None:
         weights = {f"network/{name}": value for name, value in self.network.state_dict().items()}
-        write_tensors(folder / "weights.safetensors", weights | {f"library/{name}": value for name, value in self.library.tensors.items()})
+        write_tensors(
+            folder / "weights.safetensors",
+            weights | {f"library/{name}": value for name, value in self.library.tensors.items()},
+        )
         write_json(folder / "model.json", {"posts": self.library.columns}, version=1)
 
     def load(self, folder: Path) -> None:
-        columns, (tensors, _) = read_json(folder / "model.json", version=1)["posts"], read_tensors(folder / "weights.safetensors")
+        columns, (tensors, _) = (
+            read_json(folder / "model.json", version=1)["posts"],
+            read_tensors(folder / "weights.safetensors"),
+        )
         self.set_up(Library(columns, under("library", tensors)))
         try:
             self.network.load_state_dict(under("network", tensors))
         except RuntimeError as error:
-            raise ValueError(f"The weights in {folder} do not fit its settings. Restore the folder from a copy.") from error
+            raise ValueError(
+                f"The weights in {folder} do not fit its settings. Restore the folder from a copy."
+            ) from error

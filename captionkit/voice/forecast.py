@@ -96,7 +96,9 @@ class Forecast:
     @torch.no_grad()
     def __init__(self, network: Forecaster, evidence: Evidence) -> None:
         sources, grams = torch.from_numpy(evidence.about_sources()), torch.from_numpy(evidence.about_grams())
-        logits, votes = network(sources, torch.zeros(len(sources), dtype=torch.long), grams, torch.from_numpy(evidence.link))
+        logits, votes = network(
+            sources, torch.zeros(len(sources), dtype=torch.long), grams, torch.from_numpy(evidence.link)
+        )
         self.evidence, self.shares, self.votes = evidence, Tally(evidence.keys, logits.sigmoid().numpy()), votes.numpy()
 
     def __call__(self, grams: Grams) -> np.ndarray:

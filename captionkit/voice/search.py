@@ -40,7 +40,7 @@ def search(
 
     ranked = judged(part(source, 0, min(max_length, len(source.words))) for source in sources)
     ranked.sort(key=lambda pair: -pair[0])
-    partners, edited = [phrase for _, phrase in ranked[:PARTNERS]], set()
+    partners, edited = [phrase for _, phrase in ranked[:PARTNERS]], set[Phrase]()
     for _ in range(rounds):
         best = [phrase for _, phrase in ranked[: EDITED + len(edited)] if phrase not in edited][:EDITED]
         edited.update(best)

@@ -1,0 +1,55 @@
+"""Self-critical training, for every network."""
+
+from unittest.mock import patch
+
+import pytest
+
+import captionkit as ck
+from captionkit.models.interface import MODELS
+from captionkit.models.neural import NeuralModel
+from captionkit.training import Trainer
+
+NEURAL = sorted(
+    name for name, cls in MODELS.items() if issubclass(cls, NeuralModel) and cls.__module__.startswith("captionkit.")
+)
+RECIPE = {"profile": "smoke", "epochs": 3, "device": "cpu", "max_words": 15}
+
+
+def weights(captioner):
+    return (captioner._run.model / "weights.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", NEURAL)
+def test_every_network_takes_it(name, posts, styled, tmp_path):
+    table = styled.query("split == 'train'")[:40] if MODELS[name].reads.style else posts[:20].assign(split="train")
+    recipe = RECIPE | {"epochs": 1, "self_critical_epochs": 1}
+    if MODELS[name].reads.style:
+        table = styled[styled.image.isin(table.image)]
+    with pytest.warns(UserWarning, match="no validation posts"):
+        still, moved = (
+            ck.train(table, name, out=tmp_path / str(rate), self_critical_rate=rate, **recipe) for rate in (0, 0.01)
+        )
+    assert weights(still) != weights(moved) and moved.caption(table.image.iloc[0])
+
+
+def test_it_raises_validation_cider_and_resumes_exactly(posts, tmp_path):
+    recipe = RECIPE | {"self_critical_epochs": 3, "self_critical_rate": 0.01}
+    before = ck.train(posts, "cdpic", out=tmp_path / "before", **RECIPE)
+    after = ck.train(posts, "cdpic", out=tmp_path / "after", **recipe)
+    assert ck.evaluate(after, posts, "val").corpus["cider"] > ck.evaluate(before, posts, "val").corpus["cider"]
+    run_pass = Trainer.run_pass
+
+    def killed(self, number, epoch):
+        if self.stages[number].name == "critic_factual" and epoch == 2:
+            raise KeyboardInterrupt
+        return run_pass(self, number, epoch)
+
+    with patch.object(Trainer, "run_pass", killed), pytest.raises(KeyboardInterrupt):
+        ck.train(posts, "cdpic", out=tmp_path / "resumed", **recipe)
+    assert weights(ck.train(posts, "cdpic", out=tmp_path / "resumed", **recipe)) == weights(after)
+
+
+def test_it_is_undone_when_it_does_harm(posts, mhtn, tmp_path):
+    recipe = {"profile": "smoke", "epochs": 12, "device": "cpu", "self_critical_epochs": 1, "self_critical_rate": 0.3}
+    harmed = ck.train(posts, "mhtn", out=tmp_path, **recipe)
+    assert weights(harmed) == weights(mhtn) and not harmed.losses.kept.iloc[-1]
