@@ -35,14 +35,10 @@ def test_it_writes_a_new_users_names_as_they_were_typed(personal, posts):
     assert "Tromsø" in personal.caption(posts.image[0], user="newcomer", history=history)
 
 
-def test_the_image_of_an_earlier_post_counts(personal, posts):
-    one, other = posts.drop_duplicates("subject").image[:2]
-    history = [
-        {"caption": "Alpha Bravo Charlie Delta", "image": one},
-        {"caption": "Echo Foxtrot Golf Hotel", "image": other},
-    ]
-    swapped = [history[0] | {"image": other}, history[1] | {"image": one}]
-    assert personal.suggest(one, history=history) != personal.suggest(one, history=swapped)
+def test_an_old_post_is_found_by_its_image(personal, posts):
+    image, old, since = posts.image[0], {"caption": "Tromsø harbour"}, [{"caption": f"day {n}"} for n in range(12)]
+    assert "Tromsø harbour" in personal.suggest(image, n=100, history=[old | {"image": image}, *since])
+    assert "Tromsø harbour" not in personal.suggest(image, n=100, history=[old, *since])
 
 
 @pytest.mark.parametrize(
@@ -109,5 +105,5 @@ captions = st.lists(
 @given(captions, captions)
 def test_a_cut_or_joined_caption_has_the_words_that_were_scored(first, second):
     one, other = Phrase.of(" ".join(first)), Phrase.of(" ".join(second))
-    for phrase in [*cuts(one, set()), *joins(one, other)]:
+    for phrase in [*cuts(one), *joins(one, other, set())]:
         assert tuple(words(written(phrase))) == phrase.words

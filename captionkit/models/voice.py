@@ -44,6 +44,8 @@ class VoiceSettings(SourceSettings):
     ridge: float = config.bounded(1.0, 0.001)
     cases: int = config.bounded(4000, 1)
     edits: int = config.bounded(2, 0, 10)
+    loose_joins: bool = False
+    fluency: float = config.bounded(0.2, 0, 10)
 
 
 def styles_asked(examples: Examples) -> list[str]:
@@ -117,6 +119,7 @@ class Voice(Model):
     def candidates(
         self, finder: Finder, example: int, style: str, decoding: config.DecodeSettings
     ) -> list[tuple[float, Phrase]]:
+        own = self.settings.model
         share, push = min(2 * decoding.strength, 1), max(2 * decoding.strength - 1, 0) * (style != "factual")
         weights, remember = {"factual": 1 - share, style: 1 if style == "factual" else share}, None if self.users else 0
         found = {name: finder(example, name, remember) for name, weight in weights.items() if weight}
@@ -124,10 +127,13 @@ class Voice(Model):
 
         def worth(grams: Grams) -> np.ndarray:
             expected = np.sum([weights[name] * forecast(grams) for name, forecast in forecasts.items()], 0)
-            return expected * expit(self.library.style_odds(grams, style) / 4 - 1) ** (2 * push) if push else expected
+            expected = expected * np.exp(-own.fluency * self.library.oddness(grams))
+            return (
+                expected * expit(self.library.style_odds(grams, style) / 4 - 1) ** (push**2 / 2) if push else expected
+            )
 
         phrases = [phrase for sources in found.values() for phrase in sources.phrases]
-        return search(phrases, worth, self.library.unfinished, self.settings.model.edits, decoding.max_length)
+        return search(phrases, worth, set() if own.loose_joins else self.library.common, own.edits, decoding.max_length)
 
     def ranked(
         self, examples: Examples, decoding: config.DecodeSettings, count: int

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from scipy import sparse
 from torch import Tensor, nn
 
 from ..data.text import words
@@ -99,10 +100,14 @@ class Forecast:
         logits, votes = network(
             sources, torch.zeros(len(sources), dtype=torch.long), grams, torch.from_numpy(evidence.link)
         )
-        self.evidence, self.shares, self.votes = evidence, Tally(evidence.keys, logits.sigmoid().numpy()), votes.numpy()
+        self.evidence, self.shares = evidence, np.append(logits.sigmoid().numpy(), 0)
+        self.keys, by_source = pd.Index(evidence.keys), votes.numpy()[evidence.link[1]]
+        by_source = by_source / np.bincount(evidence.link[0], by_source)[evidence.link[0]]
+        self.lengths = sparse.csr_array((by_source, tuple(evidence.link)))  # each n-gram's votes among its own sources
 
     def __call__(self, grams: Grams) -> np.ndarray:
         row, keys = pd.factorize(grams.key)
-        overlap = np.bincount(grams.owner, grams.shares(self.evidence.rarity(keys)[row]) * self.shares[keys][row])
-        penalties = length_penalty(np.arange(grams.lengths.max() + 1), self.evidence.grams.lengths) @ self.votes
-        return 10 / ORDERS * overlap * penalties[grams.lengths]
+        ours, place = grams.shares(self.evidence.rarity(keys)[row]), self.keys.get_indexer(keys)[row]
+        penalties = self.lengths @ length_penalty(self.evidence.grams.lengths, np.arange(grams.lengths.max() + 1))
+        worth = ours * self.shares[place] * penalties[place, grams.lengths[grams.owner]]
+        return 10 / ORDERS * np.bincount(grams.owner, worth)

@@ -6,6 +6,7 @@
 __all__ = ['collect', 'Look', 'Library']
 
 # %% ../../nbs/voice/library.ipynb #60effdca
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
@@ -18,9 +19,10 @@ from torch import Tensor
 
 from ..data.examples import Examples
 from ..data.posts import column
+from ..metrics.ngrams import ORDERS
 from ..models.neural import feature_moments
 from .grams import Grams, Tally, paired
-from .phrases import Phrase, open_ended
+from .phrases import Phrase
 
 # %% ../../nbs/voice/library.ipynb #b2293e35
 def collect(train: Examples, ridge: float) -> tuple[dict[str, list[str]], dict[str, Tensor]]:
@@ -50,7 +52,8 @@ class Library:
         self.image, self.images = pd.factorize(pd.Series(columns["image"]))
         authors = [user or f"\0{image}" for user, image in zip(columns["user"], self.image)]
         self.author, self.authors = pd.factorize(pd.Series(authors, dtype=object))
-        self.unfinished = open_ended(self.phrases)
+        said = Counter(word for phrase in self.phrases for word in phrase.words)
+        self.common = {word for word, count in said.items() if count > max(len(authors) / 1000, 20)}
         grams = Grams.of([phrase.words for phrase in self.phrases])
         self.key, self.owner, order = (each[~grams.again] for each in (grams.key, grams.owner, grams.order))
         self.counts, self.own_counts = Tally(self.key), Tally(paired(self.key, self.author[self.owner]))
@@ -75,6 +78,15 @@ class Library:
         "How rare each n-gram is in other authors' captions."
         others = self.counts[keys] - self.own_counts[paired(keys, author)]
         return np.log((len(self.phrases) - self.sizes[author] + 10) / (others + 1))
+
+    def oddness(self, grams: Grams) -> np.ndarray:
+        "How surprising it is that nobody wrote a sentence's unseen runs of three and four words, given their parts."
+        counts = np.zeros((ORDERS, grams.lengths.sum()))
+        counts[grams.order, grams.start] = seen = self.counts[grams.key]
+        unseen = (grams.order >= 2) & (seen == 0)
+        order, start = grams.order[unseen], grams.start[unseen]
+        expected = counts[order - 1, start] * counts[order - 1, start + 1] / counts[order - 2, start + 1].clip(1)
+        return np.bincount(grams.owner[unseen], np.log1p(expected), len(grams.lengths))
 
     def count_style(self, style: str) -> tuple[Tally, float]:
         "A style's n-grams, and their share of all."

@@ -21,7 +21,7 @@ EDITED, PARTNERS = 4, 16
 
 
 def search(
-    sources: Sequence[Phrase], worth: Worth, unfinished: set[str], rounds: int, max_length: int
+    sources: Sequence[Phrase], worth: Worth, common: set[str], rounds: int, max_length: int
 ) -> list[tuple[float, Phrase]]:
     "Every caption that was tried, with its worth, best first."
     seen: set[tuple[str, ...]] = set()
@@ -44,8 +44,8 @@ def search(
     for _ in range(rounds):
         best = [phrase for _, phrase in ranked[: EDITED + len(edited)] if phrase not in edited][:EDITED]
         edited.update(best)
-        made = [cuts(phrase, unfinished) for phrase in best]
-        made += [joins(*pair) for one in best for other in partners for pair in ((one, other), (other, one))]
+        made = [cuts(phrase) for phrase in best]
+        made += [joins(*pair, common) for one in best for other in partners for pair in ((one, other), (other, one))]
         ranked = sorted(ranked + judged(phrase for some in made for phrase in some), key=lambda pair: -pair[0])
     return ranked
 
