@@ -150,7 +150,7 @@ class DecodeSettings(Group):
     sample: bool = False
     temperature: float = bounded(1.0, 0.001)
     top_p: float = bounded(1.0, 0.001, 1)
-    strength: float = bounded(0.5, 0, 1)
+    strength: float = bounded(0.65, 0, 1)
     seed: int = bounded(0, 0, 2**32 - 1)
 
     def __post_init__(self) -> None:

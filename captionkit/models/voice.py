@@ -60,8 +60,8 @@ class Voice(Model):
     reads = Reads("pooled", user=True, history=True, style=True)
     distributed, needs_users, has_strength = True, False, True
     profiles = {
-        "paper": {"epochs": 30, "batch_size": 32, "learning_rate": 3e-3, "history_dropout": 0.3},
-        "cpu": {"epochs": 30, "patience": 10, "monitor": "loss", "learning_rate": 3e-3},
+        "paper": {"epochs": 30, "batch_size": 8, "learning_rate": 3e-3, "history_dropout": 0.3},
+        "cpu": {"epochs": 30, "patience": 10, "monitor": "loss", "batch_size": 8, "learning_rate": 3e-3},
         "smoke": {"width": 16, "neighbours": 8, "cases": 200, "learning_rate": 3e-2, "history_dropout": 0.3},
     }
 
