@@ -23,21 +23,22 @@ from captionkit.runs import RunFolder
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 BUILT_IN = sorted(name for name, cls in MODELS.items() if cls.__module__.startswith("captionkit."))
+MODEL_OF = {name: name for name in BUILT_IN} | {"voice_personal": "voice"}
 RECIPE = {"profile": "smoke", "width": 8, "filters": 2, "epochs": 30, "batch_size": 8, "patience": 30, "device": "cpu"}
 FEATURES = FIXTURES / "features.npz"
 
 
 def table_for(name):
-    return ck.read_posts(FIXTURES / ("styled.csv" if MODELS[name].reads.style else "posts.csv"))
+    return ck.read_posts(FIXTURES / ("styled.csv" if name in MODELS and MODELS[name].reads.style else "posts.csv"))
 
 
 def train(name, out, **changes):
     own = {
         key: value
         for key, value in RECIPE.items()
-        if key not in ("width", "filters") or key in MODELS[name].Settings.names()
+        if key not in ("width", "filters") or key in MODELS[MODEL_OF[name]].Settings.names()
     }
-    return ck.train(table_for(name), name, out=out, features=FEATURES, **own | changes)
+    return ck.train(table_for(name), MODEL_OF[name], out=out, features=FEATURES, **own | changes)
 
 
 def captions_of(name):
@@ -45,7 +46,7 @@ def captions_of(name):
     return {"captions": captioner.caption(posts[::9]), "test": ck.evaluate(captioner, posts).per_item.caption.tolist()}
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", MODEL_OF)
 def test_a_stored_run_gives_the_captions_that_it_gave(name):
     assert captions_of(name) == json.loads((FIXTURES / f"{name}.json").read_bytes())
 
@@ -112,7 +113,7 @@ if __name__ == "__main__":
     if not FIXTURES.exists():
         with tempfile.TemporaryDirectory() as scratch:
             make_data(Path(scratch))
-    for name in BUILT_IN:
+    for name in MODEL_OF:
         if not (FIXTURES / name).exists():
             train(name, FIXTURES / name)
             (FIXTURES / f"{name}.json").write_text(json.dumps(captions_of(name), indent=1) + "\n")
