@@ -56,7 +56,10 @@ def tune(study: Study, dataset: Dataset, requests: list[Request], seeds: int = 1
 
 # %% ../nbs/tuning.ipynb #1d303b9f
 def mhtn_variants(study: Study, dataset: Dataset, sweep: str) -> list[tuple[str, Captioner]]:
-    "Each cell of `sweep`, with its system's name, at the settings that MHTN kept in the sweep `personal`."
-    kept = tune(study, dataset, requests_of("personal")["mhtn"]).request
+    "Each cell of `sweep`, with its system's name, tuned as MHTN is in the sweep `personal`."
+    choices = requests_of("personal")["mhtn"]
     cells = [(system, request) for system, requests in requests_of(sweep).items() for request in requests]
-    return [(system, study.train(dataset, **kept | request)) for system, request in cells]
+    return [
+        (system, tune(study, dataset, [choice | request for choice in choices]).captioners[0])
+        for system, request in cells
+    ]
