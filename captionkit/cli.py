@@ -26,7 +26,7 @@ from .tables import FORMATS
 OVERVIEW = """From your own posts to captions:
   captionkit import instagram-export.zip --out posts.csv   # or bring a table of your own
   captionkit check posts.csv
-  captionkit train posts.csv --out runs/mine
+  captionkit train posts.csv --model voice --out runs/mine
   captionkit caption runs/mine photos/ --user u07 --out captions.html
   captionkit evaluate runs/mine posts.csv
 
