@@ -554,6 +554,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'captionkit.data.text.Vocabulary.encode': ( 'data/text.html#vocabulary.encode',
                                                                                   'captionkit/data/text.py'),
                                       'captionkit.data.text.Vocabulary.fit': ('data/text.html#vocabulary.fit', 'captionkit/data/text.py'),
+                                      'captionkit.data.text.Vocabulary.unknown_share': ( 'data/text.html#vocabulary.unknown_share',
+                                                                                         'captionkit/data/text.py'),
                                       'captionkit.data.text.join_words': ('data/text.html#join_words', 'captionkit/data/text.py'),
                                       'captionkit.data.text.model_words': ('data/text.html#model_words', 'captionkit/data/text.py'),
                                       'captionkit.data.text.words': ('data/text.html#words', 'captionkit/data/text.py')},

@@ -17,7 +17,7 @@ from .data.features import FileFeatures
 from .data.images import bad_images, refuse_images
 from .data.posts import column
 from .data.splits import Prepared, filter_and_split
-from .data.text import UNK, Vocabulary, words
+from .data.text import Vocabulary, words
 from .files import PathLike
 from .models.interface import MODELS
 from .pipeline import check_skipping, check_trainable, new_model
@@ -76,8 +76,7 @@ def split_warnings(posts: pd.DataFrame) -> Iterator[str]:
     for kind, values in {"caption": said, "image": column(posts, "image").dropna()}.items():
         if count := values[posts["split"] != "train"].isin(values[posts["split"] == "train"]).sum():
             yield f"Repeats across splits: {count:,} held-out posts have the {kind} of a training post. Copying pays."
-    numbers = pd.concat([val, test])["caption"].map(Vocabulary.fit(train["caption"]).encode).explode()
-    if len(numbers) and (unknown := (numbers == UNK).mean()) >= 0.05:
+    if (unknown := Vocabulary.fit(train["caption"]).unknown_share(pd.concat([val, test])["caption"])) >= 0.05:
         yield (
             f"Unknown words: {unknown:.0%} of the held-out words are in no training post, and the papers' "
             "models cannot write them. Try voice, repeat_last and own_nearest, which copy."

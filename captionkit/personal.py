@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .data.text import UNK, Vocabulary, words
+from .data.text import Vocabulary, words
 from .evaluation import evaluate
 from .metrics.claims import pooled
 from .metrics.scores import Scores, with_available_extras
@@ -54,7 +54,7 @@ class PersonalComparison:
             by_seed = pd.Series([scores.corpus["cider"] for scores in self.by_seed[name]])
             rows[name] = {
                 "test_posts": len(items),
-                "unknown_words": (items["references"].str[0].map(vocabulary.encode).explode() == UNK).mean(),
+                "unknown_words": vocabulary.unknown_share(items["references"].str[0]),
                 "distinct": self.scores[name].distinct,
                 "words_used": items["caption"].map(words).explode().nunique(),
                 "cider_shuffled_images": shuffled[name].corpus["cider"],

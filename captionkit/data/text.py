@@ -73,5 +73,10 @@ class Vocabulary:
     def encode(self, caption: str) -> list[int]:
         return [self.numbers.get(word, UNK) for word in model_words(caption)]
 
+    def unknown_share(self, captions: Iterable[str]) -> float:
+        "The share of the captions' words that it lacks, or 0 if they have none."
+        numbers = [number for caption in captions for number in self.encode(caption)]
+        return numbers.count(UNK) / max(len(numbers), 1)
+
     def decode(self, numbers: Iterable[int]) -> str:
         return join_words(self.tokens[number] for number in numbers if number >= len(SPECIALS))
