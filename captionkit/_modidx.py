@@ -580,6 +580,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'captionkit.demo.demo_folder': ('demo.html#demo_folder', 'captionkit/demo.py')},
             'captionkit.devices': { 'captionkit.devices.autocast': ('devices.html#autocast', 'captionkit/devices.py'),
                                     'captionkit.devices.describe_device': ('devices.html#describe_device', 'captionkit/devices.py'),
+                                    'captionkit.devices.lstm_input': ('devices.html#lstm_input', 'captionkit/devices.py'),
                                     'captionkit.devices.pick_device': ('devices.html#pick_device', 'captionkit/devices.py'),
                                     'captionkit.devices.reusing_memory': ('devices.html#reusing_memory', 'captionkit/devices.py')},
             'captionkit.evaluation': { 'captionkit.evaluation.evaluate': ('evaluation.html#evaluate', 'captionkit/evaluation.py'),

@@ -34,6 +34,11 @@ def test_a_faster_wrong_model_is_not_timed(name, monkeypatch):
         benchmark([name], profile="smoke", rounds=1)
 
 
+@pytest.mark.parametrize("name", ["sflstm_stage_one", "sflstm_stage_two"])
+def test_the_stock_lstm_is_timed_in_bf16_too(name):
+    assert benchmark([name], profile="smoke", rounds=1, precision="bf16").query("metric == 'speedup'").value.item() > 0
+
+
 def test_shards_fill_the_cache_that_training_reads(posts, posts_folder, tmp_path, monkeypatch, capsys):
     command = ["features", str(posts_folder / "posts.csv"), "--profile", "smoke", "--cache", str(tmp_path / "cache")]
     assert [main([*command, "--shard", shard]) for shard in ("0/2", "1/2", "2/2")] == [0, 0, 1]

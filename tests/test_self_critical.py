@@ -19,10 +19,13 @@ def weights(captioner):
     return (captioner._run.model / "weights.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("name", NEURAL)
-def test_every_network_takes_it(name, posts, styled, tmp_path):
+@pytest.mark.parametrize(
+    "name, precision",
+    [(name, "fp32") for name in NEURAL] + [(name, "bf16") for name in ("cdpic", "senticap", "sflstm", "stylenet")],
+)
+def test_every_network_takes_it(name, precision, posts, styled, tmp_path):
     table = styled.query("split == 'train'")[:40] if MODELS[name].reads.style else posts[:20].assign(split="train")
-    recipe = RECIPE | {"epochs": 1, "self_critical_epochs": 1}
+    recipe = RECIPE | {"epochs": 1, "self_critical_epochs": 1, "precision": precision}
     if MODELS[name].reads.style:
         table = styled[styled.image.isin(table.image)]
     with pytest.warns(UserWarning, match="no validation posts"):

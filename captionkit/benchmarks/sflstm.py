@@ -27,7 +27,7 @@ from captionkit.benchmarks.workloads import (
     stock_copy,
     without_onednn,
 )
-from ..devices import reusing_memory
+from ..devices import lstm_input, reusing_memory
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #61d21e38
 class StockCaptioner(nn.Module):
@@ -79,7 +79,7 @@ class LoopedSFLSTM(StockCaptioner):
             hidden.append(h)
         log_styled = self.output(self.dropout(torch.stack(hidden[1:]))).log_softmax(2)
         with torch.no_grad():
-            log_reference = self.output(lstm(self.inputs(batch, words))[0][1:]).log_softmax(2)
+            log_reference = self.output(lstm(lstm_input(self.inputs(batch, words)))[0][1:]).log_softmax(2)
         styled, real = log_styled.exp(), targets >= 0
         g_ip = (styled.detach() * log_reference.exp()).sum(2)
         mle = -log_styled.gather(2, targets.clamp(min=0)[..., None])[..., 0]

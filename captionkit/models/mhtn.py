@@ -20,6 +20,7 @@ from ..data.batches import Batch, History, Layout
 from ..data.examples import Examples
 from ..data.text import UNK
 from ..decoding import State
+from ..devices import lstm_input
 from .attention_maps import explain_mhtn
 from .dropout import Dropout
 from .interface import Reads, register
@@ -119,7 +120,7 @@ class RecurrentEncoder(nn.Module):
         self.lstm = nn.LSTM(width, width, batch_first=True)
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
-        return layout.pack(self.lstm(layout.pad(tokens))[0])
+        return layout.pack(self.lstm(lstm_input(layout.pad(tokens)))[0])
 
 
 def encoder(settings: MHTNSettings) -> Encoder:

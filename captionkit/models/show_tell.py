@@ -21,6 +21,7 @@ from ..data.batches import Batch, Captions
 from ..data.examples import Examples
 from ..data.posts import column
 from ..decoding import State
+from ..devices import lstm_input
 from .dropout import Dropout
 from .interface import register
 from .linear import Linear
@@ -59,7 +60,9 @@ class LanguageModel(nn.Module):
 
     def advance(self, inputs: Tensor, state: State | None, **options: Any) -> State:
         "One step on `[batch, width]`."
-        _, (h, c) = self.lstm(inputs[None], (state["h"][None], state["c"][None]) if state else None, **options)
+        _, (h, c) = self.lstm(
+            lstm_input(inputs[None]), (state["h"][None], state["c"][None]) if state else None, **options
+        )
         return {"h": h[0], "c": c[0]}
 
 # %% ../../nbs/models/show_tell.ipynb #87af6500
