@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from .examples import Examples
-from .posts import column
+from .posts import column, post_styles
 from ..settings import check_names
 
 # %% ../../nbs/data/items.ipynb #a7898285
@@ -21,7 +21,7 @@ def group_items(
 ) -> tuple[Examples, list[list[str]]]:
     "One example for each item, and each item's references."
     posts, wanted = examples.posts, references or style
-    styles = column(posts, "style").fillna("factual")
+    styles = post_styles(posts)
     if wanted:
         check_names("style of these references", [wanted.lower()], styles.unique())
     shared = column(posts, "user").isna() & column(posts, "image").notna()

@@ -8,13 +8,13 @@ __all__ = ['word_labels']
 # %% ../../nbs/data/labels.ipynb #11398480
 import pandas as pd
 
-from .posts import column
+from .posts import column, post_styles
 from .text import words
 
 # %% ../../nbs/data/labels.ipynb #f901ccae
 def word_labels(posts: pd.DataFrame) -> list[list[int]]:
     "Each post's labels; all zero for a factual one."
-    labelled, styles = [], column(posts, "style").fillna("factual")
+    labelled, styles = [], post_styles(posts)
     for caption, style, text in zip(posts["caption"], styles, column(posts, "word_sentiment")):
         count, labels = len(words(caption)), str(text).split()
         if style != "factual" and (len(labels) != count or not set(labels) <= {"0", "1"}):

@@ -15,7 +15,6 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
@@ -28,7 +27,7 @@ from ..data.text import PAD, Vocabulary
 from ..files import read_json, read_tensors, write_json, write_tensors
 from .active_words import active_words
 from .interface import Model, Reads, register
-from .neural import feature_moments
+from .neural import centred_units, feature_moments
 
 # %% ../../nbs/models/nearest.ipynb #715f0b08
 @register("nn_image")
@@ -38,7 +37,7 @@ class NearestImage(Model):
     profiles = {"paper": {"backbone": "resnet101"}}
 
     def unit_vectors(self, features: Features) -> Tensor:
-        return F.normalize(torch.from_numpy(features[:]) - self.mean, dim=1)
+        return centred_units(features[:], self.mean)
 
     def fit(self, train: Examples, val: Examples, folder: Path) -> None:
         self.mean = feature_moments(train.features)[0] if self.settings.train.scale_features else torch.zeros(1)

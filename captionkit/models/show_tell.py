@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .. import settings as config
 from ..data.batches import Batch, Captions
 from ..data.examples import Examples
-from ..data.posts import column
+from ..data.posts import post_styles
 from ..decoding import State
 from ..devices import lstm_input
 from .dropout import Dropout
@@ -109,7 +109,7 @@ def style_of(state: State) -> int:
 # %% ../../nbs/models/show_tell.ipynb #03632718
 def rows_in(examples: Examples, *styles: str) -> np.ndarray:
     "The row numbers of the examples in any of `styles`."
-    return np.flatnonzero(column(examples.posts, "style").fillna("factual").isin(styles))
+    return np.flatnonzero(post_styles(examples.posts).isin(styles))
 
 
 @register("show_tell")
@@ -133,7 +133,7 @@ class ShowTell(NeuralModel):
     }
 
     def check_posts(self, train: pd.DataFrame) -> None:
-        if not column(train, "style").fillna("factual").eq("factual").any():
+        if not post_styles(train).eq("factual").any():
             raise ValueError(
                 f"{self.name} learns the facts from factual captions, and the training posts have none. Add some."
             )

@@ -13,23 +13,22 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
 from ..data.examples import Examples
-from ..data.posts import column
+from ..data.posts import column, post_styles
 from ..metrics.ngrams import ORDERS
-from ..models.neural import feature_moments
+from ..models.neural import centred_units, feature_moments
 from .grams import Grams, Tally, paired
 from .phrases import Phrase
 
 # %% ../../nbs/voice/library.ipynb #b2293e35
 def collect(train: Examples, ridge: float) -> tuple[dict[str, list[str]], dict[str, Tensor]]:
     "The training posts' columns, and their images' tensors."
-    posts = train.posts.assign(style=column(train.posts, "style").fillna("factual"))
+    posts = train.posts.assign(style=post_styles(train.posts))
     mean, first = feature_moments(train.features)[0], np.flatnonzero(~posts["image"].duplicated())
-    vectors = F.normalize(torch.from_numpy(train.features[first]) - mean, dim=1)
+    vectors = centred_units(train.features[first], mean)
     duals = torch.linalg.solve(vectors.T @ vectors + ridge * torch.eye(len(mean)), vectors.T).T
     columns = {name: column(posts, name).fillna("").tolist() for name in ("caption", "user", "style", "image")}
     return columns, {"feature_mean": mean, "vectors": vectors, "duals": duals}
@@ -65,7 +64,7 @@ class Library:
         self.style_counts = cache(self.count_style)
 
     def unit_vectors(self, features: np.ndarray) -> Tensor:
-        return F.normalize(torch.from_numpy(features) - self.tensors["feature_mean"], dim=1)
+        return centred_units(features, self.tensors["feature_mean"])
 
     def look(self, vector: Tensor, author: int, predict: bool = True) -> Look:
         "`author` is the one to leave out, or -1. Without `predict`, the words are all 0."

@@ -15,7 +15,7 @@ import pandas as pd
 
 from .. import settings as config
 from ..data.examples import Examples, seconds
-from ..data.posts import column
+from ..data.posts import column, post_styles
 from ..models.nearest import past_vectors
 from .library import Library, Look
 from .phrases import Phrase, part
@@ -70,7 +70,7 @@ class Finder:
             authors = authors.fillna(pd.Series([f"\0{image}" for image in images], authors.index, object))
         self.authors = library.authors.get_indexer(authors)
         self.now, self.then = seconds(examples.posts), seconds(examples.past)
-        self.styles = column(examples.past, "style").fillna("factual").to_numpy(str)
+        self.styles = post_styles(examples.past).to_numpy(str)
         known = library.images, library.tensors["vectors"]
         self.vectors, self.images = past_vectors(examples, *known, lambda features: library.unit_vectors(features[:]))
 
