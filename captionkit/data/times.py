@@ -86,8 +86,10 @@ def parse_times(values: pd.Series, where: Callable[[int], str], dayfirst: bool |
     times[rest.index] = pd.to_datetime(rest.map(spelled), utc=True).astype(TIME)
     if times.isna().any():
         row = times.isna().idxmax()
+        serial = re.fullmatch(r"\d{5}(?:[.,]\d+)?", text[row])
+        hint = "It looks like a spreadsheet's count of days: format the column as dates. " if serial else ""
         raise ValueError(
-            f"{where(row)}: {text[row]!r} is not a time. "
+            f"{where(row)}: {text[row]!r} is not a time. {hint}"
             "Write it as 2026-06-01 18:30, with an offset such as +02:00 unless it is UTC, or as Unix seconds."
         )
     return times.reindex(values.index)
