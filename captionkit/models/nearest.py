@@ -7,7 +7,7 @@ __all__ = ['NearestImage', 'UserSettings', 'nearest_users', 'NearestUser', 'Neig
            'past_vectors', 'OwnNearest']
 
 # %% ../../nbs/models/nearest.ipynb #2c23c52d
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -145,9 +145,7 @@ class NearestUserImage(NearestImage):
         self.neighbours = read_json(folder / "neighbours.json", version=1)["neighbours"]
 
 # %% ../../nbs/models/nearest.ipynb #f7eaa3f7
-def past_vectors(
-    examples: Examples, known: Iterable[str], vectors: Tensor, unit_vectors: Callable[[Features], Tensor]
-) -> tuple[Tensor, np.ndarray]:
+def past_vectors(examples: Examples, known: Iterable[str], vectors: Tensor, mean: Tensor) -> tuple[Tensor, np.ndarray]:
     "The `vectors` of the `known` images and of any others, and each past post's row: -1 if it has none or is unused."
     needed = np.zeros(len(examples.past), bool)
     for start, stop in zip(examples.start, examples.stop):
@@ -156,7 +154,7 @@ def past_vectors(
     rows = {image: row for row, image in enumerate(known)}
     if examples.source and (new := [image for image in images.dropna().unique() if image not in rows]):
         rows |= {image: row for row, image in enumerate(new, len(vectors))}
-        vectors = torch.cat([vectors, unit_vectors(examples.source(new))])
+        vectors = torch.cat([vectors, centred_units(examples.source(new)[:], mean)])
     return vectors, np.array([rows.get(image, -1) for image in images], int)
 
 
@@ -167,7 +165,7 @@ class OwnNearest(NearestImage):
     reads = Reads(image="pooled", history=True)
 
     def caption(self, examples: Examples, decoding: config.DecodeSettings) -> list[list[str]]:
-        vectors, rows = past_vectors(examples, self.known["image"], self.vectors, self.unit_vectors)
+        vectors, rows = past_vectors(examples, self.known["image"], self.vectors, self.mean)
         queries, captions = self.unit_vectors(examples.features), []
         for query, start, stop in zip(queries, examples.start, examples.stop):
             if start == stop:

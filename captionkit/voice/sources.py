@@ -72,7 +72,7 @@ class Finder:
         self.now, self.then = seconds(examples.posts), seconds(examples.past)
         self.styles = post_styles(examples.past).to_numpy(str)
         known = library.images, library.tensors["vectors"]
-        self.vectors, self.images = past_vectors(examples, *known, lambda features: library.unit_vectors(features[:]))
+        self.vectors, self.images = past_vectors(examples, *known, library.tensors["feature_mean"])
 
     def read(self, row: int) -> Phrase:
         phrase = Phrase.of(self.examples.past["caption"].iloc[row])
