@@ -19,14 +19,18 @@ from captionkit.data.examples import split_examples
 from captionkit.data.text import words
 from captionkit.engine.training import Trainer
 from captionkit.models.parts.contacts import CONTACT
+from captionkit.models.vlm.branches import Copies, Reading
 from captionkit.models.vlm.briefs import Brief, Manners, brief_for
-from captionkit.models.vlm.choosing import Writer, mended, whole_sentences
+from captionkit.models.vlm.choosing import Writer
 from captionkit.models.vlm.details import Details
 from captionkit.models.vlm.lessons import UNSCORED, Teacher
+from captionkit.models.vlm.moulds import Mould
+from captionkit.models.vlm.options import VLMSettings
 from captionkit.models.vlm.pretrained import revision_of
+from captionkit.models.vlm.sentences import mended, whole_sentences
 from captionkit.models.vlm.sight import Photograph
 from captionkit.models.vlm.toy import TEMPLATE, TOWER, toy_parts, toy_tokenizer, with_fixed_weights
-from captionkit.models.vlm.writing import Reading, sample_replies
+from captionkit.models.vlm.writing import Sampling, sample_replies
 from captionkit.runs.checking import check_posts
 
 RECIPE = {"profile": "smoke", "epochs": 2, "device": "cpu"}
@@ -57,7 +61,7 @@ def test_each_user_gets_their_own_voice_and_nobody_anothers_handle(pair, few):
     for user, opener in few.groupby("user").opener.first().items():
         assert any(opener in caption for caption in pair.caption(images, user=user))
     assert any("@ann" in caption for caption in pair.caption(images, user=first))
-    with patch.object(Writer, "texts", lambda *_: {"lovely sun @ann": True, "tiny moon. By @ann": True}):
+    with patch.object(Writer, "texts", lambda *_: [{"lovely sun @ann": True, "tiny moon. By @ann": True}]):
         assert "lovely sun @ann" in pair.suggest(images[0], user=first)
         assert pair.suggest(images[0], user=second) == pair.suggest(images[0]) == ["tiny moon."]
         assert len(pair.suggest(images[0], history=[{"caption": "a @ann"}, {"caption": "b @ann"}])) == 2
@@ -75,7 +79,7 @@ def test_suggestions_differ_and_the_first_is_the_caption(few, tmp_path):
 def test_a_name_comes_only_from_the_hint_or_the_same_occasion(pair, few):
     image = few.image[0]
     history = [{"caption": "Off to Porto", "time": "2026-06-01 12:00"}]
-    with patch.object(Writer, "texts", lambda *_: {"A boat in Porto": True}):
+    with patch.object(Writer, "texts", lambda *_: [{"A boat in Porto": True}]):
         assert pair.caption(image, hint="porto") == "A boat in Porto"
         assert pair.caption(image, history=history, time="2026-06-01 13:00") == "A boat in Porto"
         assert pair.caption(image, history=history, time="2026-06-09") == "A boat in"
@@ -98,7 +102,7 @@ def test_a_hint_may_come_from_a_table_or_the_command(pair, mhtn, few, capsys):
 def test_only_a_training_post_gets_a_hint_from_its_caption(pair, few):
     model = pair.run.model
     examples = split_examples(few[:1].assign(caption="sun in Lisbon", split="train"), "train", pair.run.source)
-    teacher = Teacher(model.ask, model.manners, model.details(), 2, 0)
+    teacher = Teacher(model.ask, model.manners, model.details(), model.settings.model, 0)
     (taught,) = teacher.training(examples, np.array([0]))
     with patch("captionkit.models.vlm.lessons.lesson_loss", return_value=torch.tensor(1)) as loss:
         teacher.held_out(examples)
@@ -247,18 +251,20 @@ def test_a_reply_does_not_depend_on_those_that_end_before_it(pair, few):
     readings = [Reading(ask, "Caption this photo. Use 3 words.", each) for each in (photograph, None)]
     uniform = torch.rand(8, 12, generator=torch.Generator().manual_seed(0))
     settings = DecodeSettings(sample=True, temperature=3)
-    together = sample_replies(*readings, uniform, settings)
+    (together,) = sample_replies([Sampling(readings, uniform)], 0.5, settings)
     assert len(set(map(len, together))) > 1
-    assert together == [sample_replies(*readings, row[None], settings)[0] for row in uniform]
+    assert together == [sample_replies([Sampling(readings, row[None])], 0.5, settings)[0][0] for row in uniform]
+    with patch("captionkit.models.vlm.writing.branches", lambda readings, count, most: Copies(readings, count)):
+        assert [together] == sample_replies([Sampling(readings, uniform)], 0.5, settings)
 
 
 def test_a_brief_has_the_users_own_lengths_and_no_name():
     table = pd.DataFrame({"user": ["ann", "bo"] * 3, "caption": ["Fog", "a long note of six words"] * 3})
     examples = split_examples(table.assign(split="train"), "train")
-    briefs = [brief_for(examples, row, Manners.of(table), 1) for row in (4, 5)]
-    assert [set(brief.lengths) for brief in briefs] == [{1}, {6}]
-    assert briefs[0] == Brief(0, "factual", ["Fog"], [], "", ["fog"], [1] * 17)
-    assert "ann" not in briefs[0].request(1)
+    briefs = [brief_for(examples, row, Manners.of(table), VLMSettings(history=1)) for row in (4, 5)]
+    assert [set(brief.moulds) for brief in briefs] == [{Mould(1)}, {Mould(6)}]
+    assert briefs[0] == Brief(0, "factual", ["Fog"], [], "", ["fog"], [Mould(1)] * 17)
+    assert "ann" not in briefs[0].request(Mould(1))
 
 
 @pytest.mark.slow

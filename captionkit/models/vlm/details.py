@@ -77,7 +77,7 @@ class Details:
     def __init__(self, tokenizer: Any, names: Collection[str]) -> None:
         self.tokenizer = tokenizer
         self.names = frozenset(names)
-        self.rare = 3 * pieces(tokenizer, "window")  # thrice the pieces of an everyday word
+        self.everyday = pieces(tokenizer, "window")
         self.is_name = cache(self.find_name)
 
     def find_name(self, word: str) -> bool:
@@ -88,7 +88,13 @@ class Details:
         capital = bare[0].isupper()
         if key(word) in self.names and (capital or small > 1):
             return True
-        return (capital and small >= self.rare) or pieces(self.tokenizer, bare.capitalize(), bare) < small
+        obscure = small >= 3 * self.everyday or not self.has_stem(bare.lower())
+        return (capital and obscure) or pieces(self.tokenizer, bare.capitalize(), bare) < small
+
+    def has_stem(self, word: str) -> bool:
+        "Whether it is an everyday word, or one with a short ending."
+        stems = (word[:stop] for stop in range(max(4, len(word) - 4), len(word)))
+        return pieces(self.tokenizer, word, *stems) <= self.everyday
 
     def is_detail(self, term: Term) -> bool:
         return term.is_contact or term.has_capital or any(map(str.isdigit, term.text)) or self.is_name(term.text)

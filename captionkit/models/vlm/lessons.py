@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.examples import Examples
-from ...data.text import words
 from ...metrics.form import is_function_word
-from .briefs import LONGEST, Brief, Manners, brief_for
+from .briefs import Brief, Manners, brief_for
 from .details import Details, as_hint, terms
+from .moulds import mould_of
+from .options import VLMSettings
 from .sight import Asker, Photograph
 
 # %% ../../../nbs/models/vlm/lessons.ipynb #1583e96c
@@ -73,7 +74,7 @@ class Teacher:
     ask: Asker
     manners: Manners
     details: Details
-    history: int
+    options: VLMSettings
     history_dropout: float
 
     def lesson(self, examples: Examples, number: int, brief: Brief) -> Lesson:
@@ -83,20 +84,23 @@ class Teacher:
         targets = [UNSCORED if place in untold else token for token, place in zip(tokens, places)]
         end = [self.ask.chat.end]
         photograph = Photograph(examples.posts["image"].iloc[number], examples.features[number : number + 1][0])
-        request = brief.request(min(len(words(caption)), LONGEST))
+        mould = mould_of(caption)
+        request = brief.request({"marks": mould, "length": mould._replace(marks=None)}.get(self.options.mould))
         return Lesson(request, photograph, (tokens + end)[:MOST_TOKENS], (targets + end)[:MOST_TOKENS])
 
     def training(self, examples: Examples, rows: np.ndarray) -> list[Lesson]:
         lessons = []
         for row in rows:
             rng = np.random.default_rng(int(torch.randint(2**62, ())))
-            brief = forgetful(brief_for(examples, row, self.manners, self.history), self.history_dropout, rng)
-            hinted = with_hint(brief, examples.posts["caption"].iloc[row], self.details, rng)
-            lessons.append(self.lesson(examples, row, hinted))
+            brief = forgetful(brief_for(examples, row, self.manners, self.options), self.history_dropout, rng)
+            if self.options.caption_hints:
+                brief = with_hint(brief, examples.posts["caption"].iloc[row], self.details, rng)
+            lesson = self.lesson(examples, row, brief)
+            lessons.append(lesson if self.options.caption_hints else lesson._replace(targets=lesson.reply))
         return lessons
 
     def held_out(self, examples: Examples) -> list[tuple[float, float]]:
         "Each example's loss, and its number of terms."
-        briefs = [brief_for(examples, row, self.manners, self.history) for row in range(len(examples))]
+        briefs = [brief_for(examples, row, self.manners, self.options) for row in range(len(examples))]
         lessons = ([self.lesson(examples, row, brief)] for row, brief in enumerate(briefs))
         return [(lesson_loss(self.ask, each).item(), count_terms(each).item()) for each in lessons]
