@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Exported, not interpolated, so that the shell never interprets a file name.
 export POSTS FEATURES OUT PROFILE
 
-.PHONY: demo test quick lab export lint figures study
+.PHONY: demo test quick gpu lab export lint figures study
 
 demo: $(READY)  ## Train on synthetic posts, or on POSTS=posts.csv [FEATURES=features.npz] [OUT=folder]
 	$(BIN)/captionkit demo $${POSTS:+"$$POSTS"} $${FEATURES:+--features "$$FEATURES"} $${OUT:+--out "$$OUT"}
@@ -20,6 +20,14 @@ quick: $(READY)  ## Between edits: no types, no notebook examples, and no test t
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+# It installs and downloads nothing, so PYTHON needs our plain dependencies, pytest and hypothesis.
+gpu:  ## On a CUDA GPU: the device tests, then the training and decoding benchmarks [OUT=folder]
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no CUDA GPU.")'
+	$(PYTHON) -m pytest --quiet tests/test_devices.py
+	$(PYTHON) -c 'import sys; from captionkit.cli.program import main; sys.exit(main(sys.argv[1:]))' benchmark \
+		mhtn_train mhtn_greedy mhtn_greedy_equal_lengths mhtn_beam mhtn_beam_equal_lengths \
+		sflstm_stage_one sflstm_stage_two --out "$${OUT:-figures}/benchmarks_gpu.csv"
 
 lint: $(READY)
 	$(BIN)/ruff check

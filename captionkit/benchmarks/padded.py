@@ -91,8 +91,9 @@ class TorchMHTN(PaddedMHTN):
         causal = nn.Transformer.generate_square_subsequent_mask(words.shape[1], words.device)
         for layer in self.decoder:
             words = layer(words, memory, tgt_mask=causal, tgt_is_causal=True)
-        logits = self.output(words).flatten(0, 1)
-        return F.cross_entropy(logits, batch["targets"].flatten(), label_smoothing=self.settings.label_smoothing)
+        logits = self.output(words.flatten(0, 1).index_select(0, batch["real"]))
+        targets = batch["targets"].flatten()[batch["real"]]
+        return F.cross_entropy(logits, targets, label_smoothing=self.settings.label_smoothing)
 
 # %% ../../nbs/benchmarks/padded.ipynb #e122158d
 @torch.no_grad()

@@ -26,7 +26,7 @@ from captionkit.benchmarks.workloads import (
     padded,
     peer_training,
 )
-from ..core.devices import lstm_input, reusing_memory
+from ..core.devices import call_lstm, reusing_memory
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #9da8ee96
 def styled_workload(bench: BenchmarkSettings, folder: Path, **changes: Any) -> Workload:
@@ -59,7 +59,7 @@ class StockCaptioner(nn.Module):
             pack_padded_sequence(part, batch["lengths"] + 1, enforce_sorted=False) for part in (x, targets)
         )
         images = len(batch["image"])  # their step predicts nothing
-        hidden = self.lstm(x_packed)[0].data[images:]
+        hidden = call_lstm(self.lstm, x_packed)[0].data[images:]
         return F.cross_entropy(self.output(self.dropout(hidden)), y_packed.data[images:])
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #b9eb78ab
@@ -103,7 +103,7 @@ class LoopedSFLSTM(StockCaptioner):
         hidden = self.styled_states(self.inputs(batch, self.dropout(words)))
         log_styled = self.output(self.dropout(hidden)).log_softmax(2)
         with torch.no_grad():
-            log_reference = self.output(self.lstm(lstm_input(self.inputs(batch, words)))[0][1:]).log_softmax(2)
+            log_reference = self.output(call_lstm(self.lstm, self.inputs(batch, words))[0][1:]).log_softmax(2)
         return padded_adaptive_loss(log_styled, log_reference, batch["targets"].T, self.alpha)
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #8537b02b

@@ -33,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[BenchmarkSettings, Path], Rows]] = {
     "mhtn_greedy": decoding_benchmark(beam=1),
     "mhtn_greedy_equal_lengths": decoding_benchmark(beam=1, equal_lengths=True),
     "mhtn_beam": decoding_benchmark(beam=3),
+    "mhtn_beam_equal_lengths": decoding_benchmark(beam=3, equal_lengths=True),
     "sflstm_stage_one": stage_benchmark(0),
     "sflstm_stage_two": stage_benchmark(1),
     "metrics": metrics,

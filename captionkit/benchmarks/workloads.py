@@ -118,7 +118,7 @@ def padded(batch: Batch) -> dict[str, Tensor]:
     assert batch.image is not None
     tensors = {"image": batch.image, "user": batch.user, "inputs": layout.pad(captions.inputs)}
     tensors |= {"targets": layout.pad(captions.targets).masked_fill(~layout.mask, -100)}
-    tensors |= {"lengths": layout.mask.sum(1).cpu()}
+    tensors |= {"lengths": layout.mask.sum(1).cpu(), "real": layout.slot}
     if history := batch.history:
         tensors |= {"history": history.layout.pad(history.words), "ages": history.layout.pad(history.ages)}
         tensors |= {"visible": history.layout.mask}

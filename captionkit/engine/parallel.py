@@ -62,4 +62,4 @@ class Team:
         "Add to the gradient of the mean over a step's terms. `loss` is a mean over `terms` of this process's `total`."
         if self.several:
             total = self.accelerator.reduce(total.to(loss.device).float(), "mean")
-        self.accelerator.backward(weighted(loss, terms, total.clamp(min=1e-9)))
+        weighted(loss, terms, total.clamp(min=1e-9)).backward()

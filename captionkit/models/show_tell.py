@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import settings as config
-from ..core.devices import lstm_input
+from ..core.devices import call_lstm
 from ..core.processes import place
 from ..data.batches import Batch, Captions, Layout
 from ..data.examples import Examples
@@ -64,13 +64,14 @@ class LanguageModel(nn.Module):
         if words.is_cpu:
             weights = list(lstm.parameters()) if isinstance(lstm, nn.LSTM) else lstm.weights(**options)
             return drop(run_lstm(weights, image, words, layout))
-        hidden, _ = lstm(torch.cat([image[None].to(words.dtype), layout.pad(words).transpose(0, 1)]), **options)
+        inputs = torch.cat([image[None].to(words.dtype), layout.pad(words).transpose(0, 1)])
+        hidden, _ = call_lstm(lstm, inputs, **options)
         return drop(layout.pack(hidden[1:].transpose(0, 1)))
 
     def advance(self, inputs: Tensor, state: State | None, **options: Any) -> State:
         "One step on `[batch, width]`."
         before = (state["h"][None], state["c"][None]) if state else None
-        _, (h, c) = self.lstm(lstm_input(inputs[None]), before, **options)
+        _, (h, c) = call_lstm(self.lstm, inputs[None], before, **options)
         return {"h": h[0], "c": c[0]}
 
 # %% ../../nbs/models/show_tell.ipynb #87af6500

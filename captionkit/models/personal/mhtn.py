@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core import settings as config
-from ...core.devices import lstm_input
+from ...core.devices import call_lstm
 from ...data.batches import Batch, History, Layout
 from ...data.examples import Examples
 from ...data.text import SEP, UNK
@@ -143,7 +143,7 @@ class RecurrentEncoder(nn.Module):
         self.lstm = nn.LSTM(width, width, batch_first=True)
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
-        return layout.pack(self.lstm(lstm_input(layout.pad(tokens)))[0])
+        return layout.pack(call_lstm(self.lstm, layout.pad(tokens))[0])
 
 
 def encoder(settings: MHTNSettings) -> Encoder:
@@ -203,6 +203,7 @@ class MHTNNetwork(DecodingNetwork):
     "Equations 1 to 6."
 
     settings: MHTNSettings
+    replayable = True
 
     def __init__(self, settings: MHTNSettings, sizes: Sizes) -> None:
         super().__init__()
