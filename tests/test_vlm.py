@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -21,10 +22,10 @@ from captionkit.engine.training import Trainer
 from captionkit.models.parts.contacts import CONTACT
 from captionkit.models.vlm.branches import Copies, Reading
 from captionkit.models.vlm.briefs import Brief, Manners, brief_for
-from captionkit.models.vlm.choosing import Writer
+from captionkit.models.vlm.choosing import Eye, Writer, in_groups
 from captionkit.models.vlm.details import Details
 from captionkit.models.vlm.lessons import UNSCORED, Teacher
-from captionkit.models.vlm.moulds import Mould
+from captionkit.models.vlm.moulds import Mould, mould_of
 from captionkit.models.vlm.options import VLMSettings
 from captionkit.models.vlm.pretrained import revision_of
 from captionkit.models.vlm.sentences import mended, whole_sentences
@@ -267,6 +268,72 @@ def test_a_brief_has_the_users_own_lengths_and_no_name():
     assert "ann" not in briefs[0].request(Mould(1))
 
 
+@pytest.mark.parametrize(
+    "caption, mould",
+    [
+        ("Fog", Mould(1, "")),
+        ("It's half-past six; at last!", Mould(5, "; !")),
+        ("Home ❤️\n#mood", Mould(3, "❤️ ⏎ #")),
+        ("Ask @ann.", Mould(2, ".")),
+    ],
+)
+def test_this_is_a_captions_mould(caption, mould):
+    assert mould_of(caption) == mould
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=40).map(" ".join))
+def test_a_mould_is_short_and_holds_no_word(caption):
+    marks = mould_of(caption).marks
+    assert len(marks.split()) <= 12 and "@" not in marks and not any(map(str.isalnum, marks))
+
+
+def test_the_moulds_follow_an_author_who_has_changed():
+    table = pd.DataFrame({"user": "ann", "caption": ["Fog"] * 40 + ["Sun at last!"] * 21, "split": "train"})
+    examples = split_examples(table, "train")
+    briefs = [brief_for(examples, row, Manners.of(table), VLMSettings(mould="marks")) for row in (0, 60)]
+    assert [set(brief.moulds) for brief in briefs] == [{Mould(1, ""), Mould(3, "!")}, {Mould(3, "!")}]
+
+
+@pytest.mark.parametrize(
+    "options, said, unsaid",
+    [
+        ({"mould": "marks"}, "Mention: Lisbon. Use 3 words. Marks: !", "none"),
+        ({"mould": "length"}, "Use 3 words.", "Marks"),
+        ({"mould": "none"}, "Lisbon", "words"),
+        ({"caption_hints": False}, "Use 3 words.", "Lisbon"),
+    ],
+)
+def test_an_ablation_changes_the_lesson(pair, few, options, said, unsaid):
+    model = pair.run.model
+    examples = split_examples(few[:1].assign(caption="sun in Lisbon!", split="train"), "train", pair.run.source)
+    teacher = Teacher(model.ask, model.manners, model.details(), VLMSettings(**options), 0)
+    (lesson,) = teacher.training(examples, np.array([0]))
+    assert said in lesson.request and unsaid not in lesson.request and lesson.targets == lesson.reply
+
+
+def test_a_clumsy_caption_comes_last(pair, few):
+    with patch.object(Writer, "texts", lambda *_: [dict.fromkeys(["boat : !", "sun sun", "tiny moon"], True)]):
+        assert pair.suggest(few.image[0])[0] == "tiny moon"
+        with patch.object(Eye, "__call__", lambda *_: [9, 9, 0]):
+            assert pair.caption(few.image[0]) == "tiny moon"
+
+
+def test_a_reply_that_runs_on_is_stopped_and_not_taken_for_whole(pair):
+    ask = pair.run.model.ask
+    uniform = torch.rand(8, 60, generator=torch.Generator().manual_seed(0))
+    job = Sampling([Reading(ask, "Hi", None)], uniform, most_spaces=1)
+    (replies,) = sample_replies([job], 0, DecodeSettings(sample=True, temperature=3))
+    assert max(ask.chat.decode(reply).count(" ") for reply in replies) == 2 and any(map(job.is_over, replies))
+
+
+def test_long_notes_are_written_in_smaller_groups():
+    def sizes(length):
+        search = SimpleNamespace(brief=SimpleNamespace(moulds=[Mould(length)]))
+        return list(map(len, in_groups([search] * 12, SimpleNamespace(options=VLMSettings()))))
+
+    assert (sizes(20), sizes(200)) == ([10, 2], [1] * 12)
+
+
 @pytest.mark.slow
 def test_the_real_smolvlm_names_a_colour_and_agrees_with_its_processor(tmp_path):
     from PIL import Image
@@ -282,6 +349,8 @@ def test_the_real_smolvlm_names_a_colour_and_agrees_with_its_processor(tmp_path)
     captioner = ck.train(table, "vlm", out=tmp_path / "run", pretrained=name, epochs=0, image_size=512, device="cpu")
     assert "red" in words(captioner.caption(image, strength=0, max_length=20))
     ask = captioner.run.model.ask
+    opened = ["Roherty the bar", "Tui, an artist", "Strolling home", "Sunset at last"]
+    assert [len(Details(ask.chat.tokenizer, [])(caption)) for caption in opened] == [1, 1, 0, 0]
     ask.chat.processor.image_processor.do_image_splitting = False
     features = captioner.run.source([image])[:][0]
     cached, stock = (ask.network(**ask("Hi", Photograph(image, each), [])).logits for each in (features, np.empty(0)))

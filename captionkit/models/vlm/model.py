@@ -34,8 +34,8 @@ from .briefs import Manners, brief_for
 from .choosing import Search, Writer, in_groups, suggestions
 from .details import Details
 from .lessons import Teacher, count_terms, lesson_loss
-from .options import RECIPE, VLMSettings
-from .pretrained import TOY, Pretrained
+from .options import RECIPE, SMOKE, VLMSettings
+from .pretrained import Pretrained
 from .sight import Asker, ImageTokens, Photograph, describe_tower
 
 # %% ../../../nbs/models/vlm/model.ipynb #f89c1bdf
@@ -56,7 +56,7 @@ class VLMDeclaration(Model):
     profiles = {
         "paper": RECIPE | {"image_size": 512},
         "cpu": RECIPE | {"image_size": 384},
-        "smoke": {"pretrained": TOY, "image_size": 64, "batch_size": 4, "learning_rate": 1e-2, "clip_norm": 1},
+        "smoke": SMOKE,
     }
 
     def __init__(self, settings: config.Settings, device: torch.device) -> None:
