@@ -42,8 +42,8 @@ class Eye:
             self.blind = Reading(ask, PLAIN, None)
 
     def __call__(self, photograph: Photograph, captions: list[str]) -> list[float]:
-        if not captions:
-            return []
+        if len(captions) < 2:  # there is nothing to choose
+            return [0] * len(captions)
         replies = [self.ask.chat.encode(caption)[0][:MOST_TOKENS] for caption in captions]
         with scaled(self.ask.network, 0):
             seeing = Reading(self.ask, PLAIN, photograph)
