@@ -23,8 +23,6 @@ from captionkit.benchmarks.workloads import Workload, made_up_posts
 from captionkit.core import products
 from captionkit.core.devices import autocast, reusing_memory
 from captionkit.data.batches import to_device
-from captionkit.data.filler import filled
-from captionkit.engine.replay import Replay, form_of
 from captionkit.models.neural import NeuralModel, known_words
 
 CPU = BenchmarkSettings(profile="smoke", device="cpu")
@@ -115,35 +113,6 @@ def test_a_traced_mhtn_gives_the_same_loss_and_gradients(tmp_path):
     torch.testing.assert_close(*(loss_and_gradients(way, work, 0, rows) for way in (traced, loss)))
 
 
-ABLATIONS = [{}, {"history_order": "newest_first"}, {"short_term_encoder": "rnn"}, {"image": False}, {"history": 0}]
-
-
-def small_mhtn(device, folder, **changes):
-    bench = replace(CPU, device=device, precision="fp32")
-    return Workload("mhtn", made_up_posts(200, 20, words=50), 50, bench, folder, dropout=0, **changes)
-
-
-@pytest.mark.parametrize("changes", ABLATIONS, ids=str)
-def test_filler_rows_change_no_loss_and_no_gradient(changes, tmp_path):
-    work = small_mhtn("cpu", tmp_path, **changes)
-    first_posts = np.flatnonzero(work.examples.stop == work.examples.start)
-    for rows in (np.arange(1), np.arange(37), first_posts):
-        ways = work.network.loss, lambda batch: work.network.loss(filled(batch))
-        torch.testing.assert_close(*(loss_and_gradients(way, work, 0, rows) for way in ways))
-
-
-def test_filler_rows_leave_a_few_sizes_of_batch(tmp_path):
-    work = small_mhtn("cpu", tmp_path, batch_size=100)
-    batches = [work.make_batch(rows) for rows in work.batches(0, 50)]
-    assert len({form_of(filled(batch)) for batch in batches}) <= 8 and len(set(map(form_of, batches))) == 50
-
-
-def test_a_subclass_of_a_network_is_not_replayed_unless_it_asks(tmp_path, monkeypatch):
-    assert small_mhtn("cpu", tmp_path).trainer.stages[0].replayable
-    monkeypatch.setattr(MODELS["mhtn"], "network_class", type("Mine", (MODELS["mhtn"].network_class,), {}))
-    assert not small_mhtn("cpu", tmp_path).trainer.stages[0].replayable
-
-
 TRAIN = """
 import sys, captionkit as ck
 posts = ck.synthetic_posts(sys.argv[1] + "/posts", users=2, posts_per_user=20)
@@ -162,31 +131,9 @@ def test_a_launchers_fp16_and_accumulation_change_no_weight(tmp_path):
 
 
 @needs_card
-@pytest.mark.parametrize("changes", [*ABLATIONS, {"accumulation_steps": 2}], ids=str)
-def test_replayed_steps_give_the_losses_of_ordinary_ones(changes, tmp_path):
-    losses = []
-    for replays in (False, True):
-        work = small_mhtn("cuda", tmp_path, **changes)
-        (learner,) = work.trainer.learners
-        learner.replay = learner.replay if replays else None
-        work.trainer.focus(0)
-        losses.append([work.trainer.step(0, rows, step) for step, rows in enumerate(work.batches(0, 5) * 4, 1)])
-    assert 1 < len(learner.replay.recordings) <= 10 and losses[1][-5][0] < 0.9 * losses[1][0][0]
-    torch.testing.assert_close(*losses, atol=0, rtol=5e-3)
-
-
-@needs_card
-def test_each_replay_draws_new_dropout_masks_from_the_seed():
-    replay = Replay(torch.nn.Dropout(0.5), torch.device("cuda"))
-    replay(ones := torch.ones(200, device="cuda"))
-    torch.manual_seed(0)
-    first, second = replay(ones), replay(ones)
-    torch.manual_seed(0)
-    assert not first.equal(second) and first.equal(replay(ones))
-
-
-@needs_card
-@pytest.mark.parametrize("model, changes", [("show_tell", {}), ("stylenet", {}), ("mhtn", ABLATIONS[2])], ids=str)
+@pytest.mark.parametrize(
+    "model, changes", [("show_tell", {}), ("stylenet", {}), ("mhtn", {"short_term_encoder": "rnn"})], ids=str
+)
 def test_no_lstm_runs_in_fp16_under_bf16(model, changes, tmp_path):
     posts = made_up_posts(64, 4, words=50).assign(
         style=["factual", "humorous" if model == "stylenet" else "factual"] * 32
@@ -232,11 +179,11 @@ def test_a_step_never_waits_for_the_card(model, stage, tmp_path):
     work = workload(model, replace(CPU, device="cuda"), tmp_path)
     batches = work.batches(stage, 3)
     weights = work.trainer.stages[stage].parameters[0]
-    work.train(stage, batches)  # recording a graph does wait
+    work.train(stage, batches[:1])
     before = weights.detach().clone()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        work.train(stage, batches)
+        work.train(stage, batches[1:])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not weights.equal(before)

@@ -32,7 +32,6 @@ class Stage:
     shared: Path | None = None  # a folder through which runs share the outcome of each pass
     rate: float = 1  # its learning rate, as a multiple of the run's
     repeats: float = 1  # how many times a pass goes through the rows
-    replayable: bool = False  # its loss takes filler rows, reaches every weight, and never waits for the device
 
 # %% ../../nbs/engine/stages.ipynb #c8d3b5f3
 def seeded_batches(

@@ -47,10 +47,6 @@ class Network(nn.Module, ABC):
     def step(self, words: Tensor, state: State) -> tuple[Tensor, State]:
         "The logits of the word after `words`, and the next state."
 
-    def replays(self) -> bool:
-        "Whether its class says `replayable = True`, for a GPU. That is not inherited: a subclass's loss may differ."
-        return vars(type(self)).get("replayable", False)
-
 # %% ../../nbs/models/network.ipynb #991a2cf7
 def word_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
     "Mean cross-entropy over the words that are in the vocabulary."

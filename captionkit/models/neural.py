@@ -153,8 +153,7 @@ class NeuralModel(NetworkModel):
 
     def stages(self, train: Examples) -> list[Stage]:
         "What an epoch does. By default, every weight learns from every example."
-        weights = list(self.network.parameters())
-        return [Stage("train", np.arange(len(train)), weights, self.network.loss, replayable=self.network.replays())]
+        return [Stage("train", np.arange(len(train)), list(self.network.parameters()), self.network.loss)]
 
     def phases(self, train: Examples, val: Examples) -> list[tuple[list[Stage], Examples]]:
         "Each phase's stages and validation examples. By default there is one."

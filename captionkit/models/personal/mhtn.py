@@ -203,7 +203,6 @@ class MHTNNetwork(DecodingNetwork):
     "Equations 1 to 6."
 
     settings: MHTNSettings
-    replayable = True
 
     def __init__(self, settings: MHTNSettings, sizes: Sizes) -> None:
         super().__init__()
