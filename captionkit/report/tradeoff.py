@@ -53,7 +53,7 @@ def plot_tradeoff(table: pd.DataFrame) -> Figure:
     "A tidy table with a column of panels for each `dataset` and `style`. Dotted lines are chance."
     blocks = list(table.groupby(["dataset", "style"], sort=False))
     truths = [metrics for metrics in TRUTH if first_of(metrics, table)]
-    figure, axes = panels(len(blocks) * len(truths), len(blocks), (3.3 if len(blocks) > 1 else 4.6, 3.1))
+    figure, axes = panels(len(blocks) * len(truths), len(blocks), (3.3 if len(blocks) > 2 else 4.6, 3.1))
     systems = list(table["system"].unique())
     for ax, (metrics, (names, rows)) in zip(axes, product(truths, blocks)):
         voice, truth = first_of(list(VOICE), rows), first_of(metrics, rows)
