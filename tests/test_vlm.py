@@ -311,6 +311,14 @@ def test_an_ablation_changes_the_lesson(pair, few, options, said, unsaid):
     assert said in lesson.request and unsaid not in lesson.request and lesson.targets == lesson.reply
 
 
+def test_titles_that_are_all_taken_for_names_give_way_to_a_description(pair, few):
+    def texts(writer, searches):
+        return [{"Quintessentiallyobscureham" if writer.decoding.strength else "a boat": True}] * len(searches)
+
+    with patch.object(Writer, "texts", texts):
+        assert pair.caption(few.image[:2].tolist()) == ["a boat"] * 2
+
+
 def test_a_clumsy_caption_comes_last(pair, few):
     with patch.object(Writer, "texts", lambda *_: [dict.fromkeys(["boat : !", "sun sun", "tiny moon"], True)]):
         assert pair.suggest(few.image[0])[0] == "tiny moon"

@@ -148,11 +148,16 @@ def candidates(writer: Writer, eye: Eye, search: Search, texts: dict[str, bool],
 # %% ../../../nbs/models/vlm/choosing.ipynb #63c1d38c
 def suggestions(writer: Writer, searches: list[Search], count: int) -> list[list[str]]:
     eye = Eye(writer.ask)
+    first = writer.decoding
     for number in range(3 + count // 5):
         if going := [search for search in searches if not search.has(count)]:
             for search, texts in zip(going, writer.texts(going)):
                 search.found += candidates(writer, eye, search, texts, number)
         writer = replace(writer, decoding=replace(writer.decoding, temperature=1.25 * writer.decoding.temperature))
+    if empty := [search for search in searches if not search.found]:
+        plain = replace(writer, decoding=replace(first, strength=0))
+        for search, texts in zip(empty, plain.texts(empty)):
+            search.found += candidates(plain, eye, search, texts, 0)
     return [search.best(count) for search in searches]
 
 # %% ../../../nbs/models/vlm/choosing.ipynb #d9ad98c2
