@@ -24,7 +24,8 @@ def model_names() -> list[str]:
 
 POST_FORMATS = "csv tsv jsonl parquet xlsx instagram flickr_export yfcc instapic attend2u_yfcc redcaps".split()
 POST_FORMATS += "flickr8k flickrstyle senticap karpathy coco".split()
-BENCHMARKS = "mhtn_train mhtn_greedy mhtn_greedy_equal_lengths mhtn_beam sflstm_stage_one sflstm_stage_two".split()
+BENCHMARKS = "mhtn_train mhtn_greedy mhtn_greedy_equal_lengths mhtn_beam mhtn_beam_equal_lengths".split()
+BENCHMARKS += "sflstm_stage_one sflstm_stage_two".split()
 BENCHMARKS += "metrics features scale data_wait shortcuts".split()
 TABLE_FORMATS = ["markdown", "latex"]
 
