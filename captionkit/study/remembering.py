@@ -10,7 +10,7 @@ import hashlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import captionkit
 from ..core.files import read_json, write_json
@@ -47,8 +47,7 @@ class Remembering(VLM):
 # %% ../../nbs/study/remembering.ipynb #5cd7e087
 def remembering(captioner: Captioner, fewest: int = 1, **changes: Any) -> Captioner:
     "The same run of `vlm`, with `changes` to its settings."
-    trained = captioner.run.model
-    assert isinstance(trained, VLM)
+    trained = cast(VLM, captioner.run.model)
     model = Remembering(replace(trained.settings, model=replace(trained.settings.model, **changes)), trained.device)
     vars(model).update(vars(trained) | {"settings": model.settings})
     model.folder = captioner.run.folder.path / "captions"
