@@ -83,7 +83,7 @@ def test_a_name_comes_only_from_the_hint_or_the_same_occasion(pair, few):
     with patch.object(Writer, "texts", lambda *_: [{"A boat in Porto": True}]):
         assert pair.caption(image, hint="porto") == "A boat in Porto"
         assert pair.caption(image, history=history, time="2026-06-01 13:00") == "A boat in Porto"
-        assert pair.caption(image, history=history, time="2026-06-09") == "A boat in"
+        assert pair.caption(image, history=history, time="2026-06-09") == "A boat"
 
 
 @pytest.mark.parametrize("hint", ["Porto", "Tromsø", "東京", "<image>", "our last day in Lisbon"])

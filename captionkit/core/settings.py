@@ -116,7 +116,7 @@ class ImageSettings(Group):
     backbone_weights: str = ""
     image_size: int = bounded(224, 32, 1024)
     normalize: bool = True
-    backbone_precision: Literal["fp32", "bf16"] = "fp32"
+    backbone_precision: Literal["fp32", "bf16", "auto"] = "fp32"
 
 # %% ../../nbs/core/settings.ipynb #0fcd0c88
 @dataclass(frozen=True)

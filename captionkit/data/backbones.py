@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.devices import frozen_dtype
 from ..core.settings import ImageSettings, check_names
 from ..core.tensors import read_tensors
 
@@ -180,10 +181,11 @@ def load_backbone(
     else:
         network = transformers_network(backbone, device)
     mean, std = (torch.tensor(values, device=device) for values in (backbone.mean, backbone.std))
+    halved = frozen_dtype(device, backbone.precision) == torch.bfloat16
 
     def extract(images: np.ndarray) -> np.ndarray:
         inputs = ((torch.from_numpy(images).to(device) / 255 - mean) / std).permute(0, 3, 1, 2)
-        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, backbone.precision == "bf16"):
+        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, halved):
             return network(inputs).float().cpu().numpy()
 
     return extract

@@ -23,6 +23,8 @@ def add_adapter(network: Any, rank: int, seed: int) -> None:
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names), network)
+    for weight in adapter_weights(network).values():
+        weight.data = weight.data.float()  # small steps would be lost in bf16
     network.eval()
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ import torch
 from ...core.settings import DecodeSettings
 from ...data.text import words
 from ..parts.variety import different
-from .adapter import adapter_weights, scaled
 from .branches import Reading
 from .briefs import Brief
 from .details import Details, as_hint, said_in
@@ -38,14 +37,14 @@ class Eye:
 
     def __init__(self, ask: Asker) -> None:
         self.ask = ask
-        with scaled(ask.network, 0):
+        with ask.at_strength(0):
             self.blind = Reading(ask, PLAIN, None)
 
     def __call__(self, photograph: Photograph, captions: list[str]) -> list[float]:
         if len(captions) < 2:  # there is nothing to choose
             return [0] * len(captions)
         replies = [self.ask.chat.encode(caption)[0][:MOST_TOKENS] for caption in captions]
-        with scaled(self.ask.network, 0):
+        with self.ask.at_strength(0):
             seeing = Reading(self.ask, PLAIN, photograph)
             gain = log_likelihoods(seeing, replies) - log_likelihoods(self.blind, replies)
         return (gain / torch.tensor([len(reply) for reply in replies]).sqrt()).tolist()
@@ -56,7 +55,7 @@ class Candidate(NamedTuple):
     lacks_hint: bool
     is_copy: bool
     round: int
-    is_clumsy: bool
+    is_clumsy: bool  # or far too short
     cost: float
     caption: str
 
@@ -70,6 +69,11 @@ class Search:
     photograph: Photograph
     rng: np.random.Generator
     found: list[Candidate] = field(default_factory=list)
+    mould: Mould = Mould(0)  # of the latest round
+
+    def falls_short(self, caption: str) -> bool:
+        "Whether it has under two thirds of the words of a whole mould."
+        return self.mould.marks is not None and 3 * len(words(caption)) < 2 * self.mould.length
 
     def insists(self) -> bool:
         return bool(self.found) and all(each.lacks_hint for each in self.found if each.round == 0)
@@ -97,6 +101,7 @@ class Writer:
     details: Details
     options: VLMSettings
     decoding: DecodeSettings
+    has_adapter: bool
 
     def names_in(self, hint: str) -> str:
         "What a caption must say of a hint: all of a short one, and the details of a long one."
@@ -105,9 +110,10 @@ class Writer:
     def sampling(self, search: Search, start: list[int]) -> Sampling:
         brief = search.brief
         length, marks = brief.moulds[search.rng.choice(len(brief.moulds))]
-        taught = bool(adapter_weights(self.ask.network) and self.decoding.strength)  # or it would echo the marks
+        taught = self.has_adapter and self.decoding.strength > 0  # or it would echo the marks
         mould = Mould(min(length + len(words(brief.hint)), self.decoding.max_length), marks if taught else None)
-        request = brief.request(None if self.options.mould == "none" else mould)
+        search.mould = mould
+        request = brief.request(mould.told(self.options.mould))
         request = request if self.decoding.strength else PLAIN + brief.mention()
         uniform = search.rng.random((self.options.samples, min(3 * mould.length + 30, MOST_TOKENS)), np.float32)
         shown = [search.photograph, None] if self.options.guidance else [search.photograph]
@@ -120,7 +126,7 @@ class Writer:
         chat = self.ask.chat
         begun = [self.names_in(search.brief.hint) if search.insists() else "" for search in searches]
         starts = [chat.encode(text)[0] if text else [] for text in begun]
-        with scaled(self.ask.network, self.decoding.strength):
+        with self.ask.at_strength(self.decoding.strength if self.has_adapter else 0):
             jobs = list(map(self.sampling, searches, starts))
             sampled = sample_replies(jobs, self.options.guidance, self.decoding)
         return [
@@ -140,24 +146,26 @@ def candidates(writer: Writer, eye: Eye, search: Search, texts: dict[str, bool],
     captions = [caption for caption in dict.fromkeys(kept) if words(caption)]
     wanted = said_in([writer.names_in(brief.hint)])
     shown = [words(caption) for caption in brief.earlier + brief.just_before]
-    return [
-        Candidate(faulty, not wanted <= said_in([text]), words(text) in shown, number, is_clumsy(text), -gain, text)
-        for text, gain in zip(captions, eye(search.photograph, captions))
-    ]
+    found = []
+    for text, gain in zip(captions, eye(search.photograph, captions)):
+        lacks_hint = not wanted <= said_in([text])
+        clumsy = is_clumsy(text) or search.falls_short(text)
+        found.append(Candidate(faulty, lacks_hint, words(text) in shown, number, clumsy, -gain, text))
+    return found
 
 # %% ../../../nbs/models/vlm/choosing.ipynb #63c1d38c
 def suggestions(writer: Writer, searches: list[Search], count: int) -> list[list[str]]:
     eye = Eye(writer.ask)
-    first = writer.decoding
+
+    def play(going: list[Search], number: int, **changes: Any) -> None:
+        changed = replace(writer, decoding=replace(writer.decoding, **changes))
+        for search, texts in zip(going, changed.texts(going) if going else []):
+            search.found += candidates(changed, eye, search, texts, number)
+
     for number in range(3 + count // 5):
-        if going := [search for search in searches if not search.has(count)]:
-            for search, texts in zip(going, writer.texts(going)):
-                search.found += candidates(writer, eye, search, texts, number)
-        writer = replace(writer, decoding=replace(writer.decoding, temperature=1.25 * writer.decoding.temperature))
-    if empty := [search for search in searches if not search.found]:
-        plain = replace(writer, decoding=replace(first, strength=0))
-        for search, texts in zip(empty, plain.texts(empty)):
-            search.found += candidates(plain, eye, search, texts, 0)
+        going = [search for search in searches if not search.has(count)]
+        play(going, number, temperature=writer.decoding.temperature * 1.25**number)
+    play([search for search in searches if not search.found], 0, strength=0)
     return [search.best(count) for search in searches]
 
 # %% ../../../nbs/models/vlm/choosing.ipynb #d9ad98c2

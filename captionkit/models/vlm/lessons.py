@@ -63,7 +63,9 @@ def lesson_loss(ask: Asker, lessons: list[Lesson]) -> Tensor:
     "The mean over the scored tokens. The output layer runs only on the replies."
     losses = []
     for request, photograph, reply, targets in lessons:
-        logits = ask.network(**ask(request, photograph, reply[:-1]), logits_to_keep=len(reply), use_cache=False).logits
+        with ask.adapter_precision():
+            inputs = ask(request, photograph, reply[:-1])
+            logits = ask.network(**inputs, logits_to_keep=len(reply), use_cache=False).logits
         wanted = torch.tensor(targets, device=logits.device)
         losses.append(F.cross_entropy(logits[0, -len(reply) :].float(), wanted, ignore_index=UNSCORED, reduction="sum"))
     return torch.stack(losses).sum() / count_terms(lessons).clamp(min=1)
@@ -84,8 +86,7 @@ class Teacher:
         targets = [UNSCORED if place in untold else token for token, place in zip(tokens, places)]
         end = [self.ask.chat.end]
         photograph = Photograph(examples.posts["image"].iloc[number], examples.features[number : number + 1][0])
-        mould = mould_of(caption)
-        request = brief.request({"marks": mould, "length": mould._replace(marks=None)}.get(self.options.mould))
+        request = brief.request(mould_of(caption).told(self.options.mould))
         return Lesson(request, photograph, (tokens + end)[:MOST_TOKENS], (targets + end)[:MOST_TOKENS])
 
     def training(self, examples: Examples, rows: np.ndarray) -> list[Lesson]:

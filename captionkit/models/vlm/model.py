@@ -6,6 +6,7 @@
 __all__ = ['NEVER_USED', 'SAMPLING', 'VLMDeclaration', 'VLMTraining', 'seeds_for', 'VLM']
 
 # %% ../../../nbs/models/vlm/model.ipynb #7de5bd4f
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -71,7 +72,7 @@ class VLMDeclaration(Model):
         return describe_tower(self.settings.model.pretrained, self.settings.image)
 
     def cached_features(self, backbone: Backbone, cache: Path, weights: Path | None) -> CachedFeatures:
-        self.pretrained = Pretrained(backbone.name, backbone.revision, self.device)
+        self.pretrained = Pretrained(backbone.name, backbone.revision, self.device, backbone.precision)
         return ImageTokens(backbone, cache, self.pretrained)
 
     def declare(self, manners: Manners) -> None:
@@ -136,7 +137,7 @@ class VLM(VLMTraining):
     def suggest(self, examples: Examples, decoding: config.DecodeSettings, count: int) -> list[list[str]]:
         as_usual = (decoding.temperature, decoding.top_p) == (1, 1)
         sampling = replace(decoding, beam=1, **SAMPLING) if as_usual else decoding
-        writer = Writer(self.ask, self.details(), self.settings.model, sampling)
+        writer = Writer(self.ask, self.details(), self.settings.model, sampling, self.settings.train.epochs > 0)
         if not self.reads.style:
             examples = replace(examples, posts=examples.posts.assign(style="factual"))
         seeds = progress_bar(seeds_for(examples, decoding), "Captions", delay=5, leave=False)
@@ -144,7 +145,7 @@ class VLM(VLMTraining):
         return [ranked for some in in_groups(searches, writer) for ranked in self.write_for(writer, some, count)]
 
     def write_for(self, writer: Writer, searches: list[Search], count: int) -> list[list[str]]:
-        with few_row_products(self.device):
+        with nullcontext() if writer.ask.at_strength.folds else few_row_products(self.device):
             return suggestions(writer, searches, count)
 
     def search(self, examples: Examples, row: int, seed: list[int]) -> Search:

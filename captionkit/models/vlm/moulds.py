@@ -26,6 +26,10 @@ class Mould(NamedTuple):
     length: int
     marks: str | None = None
 
+    def told(self, setting: str) -> "Mould | None":
+        "As much of it as the setting `mould` tells the model."
+        return {"marks": self, "length": Mould(self.length)}.get(setting)
+
     def wording(self) -> str:
         return f" Use {self.length} words." + ("" if self.marks is None else f" Marks: {self.marks or 'none'}")
 

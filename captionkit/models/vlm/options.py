@@ -37,5 +37,6 @@ RECIPE: dict[str, Any] = {
     "clip_norm": 1,
     "history_dropout": 0.3,
     "mould": "marks",
+    "backbone_precision": "auto",
 }
 SMOKE = {"pretrained": TOY, "image_size": 64, "batch_size": 4, "learning_rate": 1e-2, "clip_norm": 1, "mould": "marks"}

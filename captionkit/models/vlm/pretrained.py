@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
+from ...core.devices import frozen_dtype
 from ...core.files import loading
+from ...core.products import GAINS
 from ...data.backbones import file_hash
 from .toy import toy_parts
 
@@ -46,18 +48,19 @@ def revision_of(name: str) -> str:
         return Path(hf_hub_download(name, "config.json")).parent.name
 
 # %% ../../../nbs/models/vlm/pretrained.ipynb #2599f3dc
-def load_parts(name: str, revision: str) -> tuple[Any, Any]:
+def load_parts(name: str, revision: str, dtype: torch.dtype) -> tuple[Any, Any]:
     "The network and its processor."
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     if name == TOY:
-        return toy_parts()
+        network, processor = toy_parts()
+        return network.to(dtype), processor
     if Path(name).is_dir() and revision_of(name) != revision:
         raise ValueError(f"The files in {name} are not those that this run was trained on. Restore them.")
     source = {"revision": None if Path(name).is_dir() else revision, "trust_remote_code": False}
     with fetching(name):
         network, report = AutoModelForImageTextToText.from_pretrained(
-            name, use_safetensors=True, output_loading_info=True, dtype=torch.float32, **source
+            name, use_safetensors=True, output_loading_info=True, dtype=dtype, **source
         )
         if report["missing_keys"]:
             raise ValueError(f"its weights lack {min(report['missing_keys'])}")
@@ -69,14 +72,17 @@ class Pretrained:
     name: str
     revision: str
     device: torch.device
+    precision: str = "fp32"
 
     @cached_property
     def parts(self) -> tuple[Any, Any]:
-        network, processor = load_parts(self.name, self.revision)
+        network, processor = load_parts(self.name, self.revision, frozen_dtype(self.device, self.precision))
         if network.config.is_encoder_decoder or not processor.chat_template:
             raise ValueError(
                 f"{self.name} is not a chat model with a decoder alone. Choose one that is, as SmolVLM is."
             )
+        if GAINS and self.device.type == "cpu" and network.dtype == torch.bfloat16:
+            network.set_attn_implementation("eager")  # the fused kernel goes through MKL, at half the speed on AMD
         return network.requires_grad_(False).eval().to(self.device), processor
 
     @property

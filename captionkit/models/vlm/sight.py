@@ -8,6 +8,7 @@ __all__ = ['FAST', 'Inputs', 'describe_tower', 'image_tokens', 'ImageTokens', 't
 
 # %% ../../../nbs/models/vlm/sight.ipynb #77e74ef9
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from ...data.backbones import Backbone
 from ...data.features import CachedFeatures
 from ...data.images import upright_image
 from .chat import Chat
+from .folding import Folding
 from .pretrained import TOY, Pretrained, fetching, revision_of
 from .toy import toy_parts
 
@@ -36,7 +38,7 @@ def describe_tower(name: str, settings: ImageSettings) -> Backbone:
     with fetching(name):
         config = toy_parts()[0].config if name == TOY else AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.model_type not in FAST:
-        return Backbone(name, revision, 4, [], [])
+        return Backbone(name, revision, 4, [], [], False, settings.backbone_precision)
     square = config.vision_config.patch_size * config.scale_factor
     if settings.image_size % square:
         raise ValueError(f"For {name}, image_size must be a multiple of {square}, not {settings.image_size}.")
@@ -44,14 +46,13 @@ def describe_tower(name: str, settings: ImageSettings) -> Backbone:
 
 # %% ../../../nbs/models/vlm/sight.ipynb #b64714b4
 @torch.no_grad()
-def image_tokens(pretrained: Pretrained, images: np.ndarray, precision: str) -> np.ndarray:
+def image_tokens(pretrained: Pretrained, images: np.ndarray) -> np.ndarray:
     "From `[batch, size, size, 3]`, as bytes, to `[batch, tokens, width]`."
     scaling = pretrained.processor.image_processor
     pixels = (images / 255 - np.array(scaling.image_mean)) / np.array(scaling.image_std)
-    inputs = torch.from_numpy(pixels).float().permute(0, 3, 1, 2).to(pretrained.device)
+    inputs = torch.from_numpy(pixels).permute(0, 3, 1, 2).to(pretrained.device, pretrained.network.dtype)
     body = pretrained.network.model
-    with torch.autocast(pretrained.device.type, torch.bfloat16, precision == "bf16"):
-        return body.connector(body.vision_model(inputs).last_hidden_state).half().cpu().numpy()
+    return body.connector(body.vision_model(inputs).last_hidden_state).half().cpu().numpy()
 
 
 class ImageTokens(CachedFeatures):
@@ -63,7 +64,7 @@ class ImageTokens(CachedFeatures):
     def extract(self) -> Callable[[np.ndarray], np.ndarray]:
         if not self.backbone.grid:
             return lambda images: images.reshape(len(images), -1)
-        return lambda images: image_tokens(self.pretrained, images, self.backbone.precision)
+        return lambda images: image_tokens(self.pretrained, images)
 
 # %% ../../../nbs/models/vlm/sight.ipynb #b6722a93
 Inputs = dict[str, Any]
@@ -106,6 +107,12 @@ class Asker:
         self.pretrained = pretrained
         self.network = pretrained.network
         self.chat = Chat(pretrained.processor)
+        self.at_strength = Folding(self.network)
+
+    def adapter_precision(self) -> AbstractContextManager[Any]:
+        "Within it, the adapter computes in the frozen weights' type."
+        halved = self.network.dtype == torch.bfloat16
+        return torch.autocast(self.pretrained.device.type, torch.bfloat16) if halved else nullcontext()
 
     def __call__(self, request: str, photograph: Photograph | None, reply: list[int]) -> Inputs:
         prompt = self.chat.prompt(request, photograph is not None)
@@ -115,4 +122,5 @@ class Asker:
             inputs = cached_inputs(self.pretrained, self.chat, prompt, photograph.features, reply)
         else:
             inputs = processed_inputs(self.chat, prompt, photograph.path, reply)
-        return {name: value.to(self.pretrained.device) for name, value in inputs.items()}
+        device, dtype = self.pretrained.device, self.network.dtype
+        return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in inputs.items()}
