@@ -34,13 +34,14 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-lab: $(READY)
-	$(BIN)/jupyter lab nbs/index.ipynb
+lab: $(READY)  ## From the top folder, where the manual finds its figures
+	$(BIN)/jupyter lab --ServerApp.root_dir="$(CURDIR)" nbs/index.ipynb
 
 export: $(READY)  ## After editing a notebook
 	$(BIN)/ruff format
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python -c "from captionkit.study.parameters import record_defaults; record_defaults()"
 
 figures: $(READY)  ## Rerun every experiment in place; needs the data sets of data/README.md
 	for notebook in nbs/experiments/*.ipynb; do \

@@ -11,12 +11,13 @@ from conftest import ROOT
 from notebooks import check_experiment, check_table, code_cells, promised_files, run_notebook, shared_runs
 
 import captionkit as ck
+from captionkit.core.files import read_json
 from captionkit.core.settings import NoEffect
 from captionkit.metrics.claims import judge
 from captionkit.metrics.result import Scores
 from captionkit.models.registry import find_model
 from captionkit.study.comparison import Comparison
-from captionkit.study.parameters import assignments
+from captionkit.study.parameters import assignments, committed_defaults, record_defaults
 from captionkit.study.personal import PersonalComparison
 from captionkit.study.study import Study
 from captionkit.study.sweeps import Sweep
@@ -154,3 +155,18 @@ def test_a_claim_refuses_other_items_and_keeps_an_odd_name_whole():
     others = {key + 1: text for key, text in truth.items()}
     with pytest.raises(ValueError, match="different items"):
         judge({"a": right, "b": ck.score(others, others)}, {"claim": ("a", "b")})
+
+
+def test_the_record_of_the_defaults_is_current():
+    "If it is not, run `make export`."
+    assert read_json(ROOT / "figures/parameters.json", 1) == committed_defaults(ROOT / "nbs/experiments")
+
+
+@pytest.mark.parametrize("edit, folder", [("", "figures"), ("\ntrain_images = 7", "runs/figures")])
+def test_an_edited_parameter_never_overwrites_the_committed_figures(tmp_path, monkeypatch, edit, folder):
+    (tmp_path / "settings.ini").write_text("[captionkit]\nfigures = figures\nruns = runs\n")
+    record_defaults(ROOT / "nbs/experiments", tmp_path / "figures")
+    monkeypatch.chdir(tmp_path)
+    cell = code_cells(ROOT / "nbs/experiments/27_vary_blog.ipynb")[0] + edit
+    exec(cell, namespace := {"In": ["", cell]})
+    assert Study(namespace).figures == tmp_path / folder

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -144,3 +145,27 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     expected |= {"bzip2.zip": "Unpack it yourself", "lying.zip": "is damaged", "yfcc100m-line.gz": "over 2 MB long"}
     said = json.loads(subprocess.check_output([sys.executable, "-c", CAPPED, *expected], cwd=tmp_path))
     assert {name: said[name] for name in expected if expected[name] not in said[name]} == {}
+
+
+def test_a_read_only_cache_serves_what_it_has_and_says_what_to_do_for_the_rest(mhtn_folder, posts, tmp_path):
+    captioner = ck.load(mhtn_folder, cache=tmp_path / "cache")
+    caption = captioner.caption(posts.image[0])
+    with patch("captionkit.data.store.FileLock", side_effect=OSError(errno.EROFS, "Read-only file system")):
+        assert captioner.caption(shutil.copy(posts.image[0], tmp_path)) == caption
+        with pytest.raises(OSError, match=r"cache.* is read-only.*cache="):
+            captioner.caption(posts.image[1])
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_losses_that_are_cut_short_are_noticed(mhtn_folder, tmp_path, recorded):
+    run = shutil.copytree(mhtn_folder, tmp_path / "run")
+    if not recorded:  # as format 1 was first written
+        record = json.loads((run / "run.json").read_text())
+        (run / "run.json").write_text(json.dumps({name: record[name] for name in record.keys() - {"loss_rows"}}))
+    captioner, whole = ck.load(run), (run / "losses.csv").read_text()
+    assert len(captioner.losses) == 12
+    lines = whole.splitlines(keepends=True)
+    for cut in ["", whole[:9], lines[0], "".join(lines[:2]), whole[:-3], *["".join(lines[:-1])] * recorded]:
+        (run / "losses.csv").write_text(cut)
+        with pytest.raises(ValueError, match="losses.csv is missing or cut short"):
+            captioner.losses  # noqa: B018

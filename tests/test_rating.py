@@ -221,23 +221,6 @@ def test_alpha_follows_its_definition_with_three_raters_and_gaps():
     assert alone["value"].isna().all() and alone["note"].str.startswith("unavailable: ").tolist() == [True] * 4
 
 
-@pytest.fixture
-def browser(tmp_path):
-    webdriver = pytest.importorskip("selenium.webdriver")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not (chromium and shutil.which("chromedriver")):
-        pytest.skip("needs Chromium and ChromeDriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    options.add_argument("--headless")
-    options.add_argument("--no-sandbox")  # its sandbox does not start in a container
-    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        phone = {"width": 390, "height": 760, "deviceScaleFactor": 1, "mobile": True}
-        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
-        yield driver
-
-
 @pytest.mark.slow
 def test_a_person_rates_on_a_phone_and_the_file_comes_back(browser, systems, table, tmp_path):
     (path := tmp_path / "rate.html").write_text(rating_page(systems, table, None, 0), encoding="utf-8")

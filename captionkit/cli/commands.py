@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['READING', 'reading', 'settings', 'training_settings', 'run_import', 'run_check', 'run_features', 'import_models',
-           'run_demo', 'run_train', 'run_caption', 'given', 'run_items', 'run_evaluate', 'results_of', 'run_compare',
-           'run_rate', 'run_sweep', 'run_benchmark', 'run_table']
+           'run_demo', 'run_train', 'run_caption', 'run_export', 'given', 'run_items', 'run_evaluate', 'results_of',
+           'run_compare', 'run_rate', 'run_sweep', 'run_benchmark', 'run_table']
 
 # %% ../../nbs/cli/commands.ipynb #f3ffbf87
 import argparse
@@ -22,12 +22,14 @@ from .systems import name_systems, open_system, score_systems, write_comparison
 from ..core.files import write_text
 from ..core.settings import parse_assignments
 from ..data.posts import column
+from ..data.sidecars import write_sidecars
 from ..data.writing import TABLE_SUFFIXES, check_output, write_table
 from ..metrics.result import Scores
 from ..models.registry import find_model
 from ..report.rating import rating_page
 from ..report.tables import FORMATS, comparison_text, read_results, side_by_side, write_results
 from ..runs.checking import check_posts
+from ..runs.keeping import as_new_posts
 from ..runs.pipeline import fill_cache
 from ..study.sweeps import Sweep
 
@@ -101,13 +103,19 @@ def run_caption(args: argparse.Namespace) -> None:
     captioner = ck.load(args.run, features=args.features, cache=args.cache)
     history: pd.DataFrame | None = ck.read_posts(args.history) if args.history else None
     options = {"user": args.user, "time": args.time, "style": args.style, "hint": args.hint, "history": history}
-    options |= settings(args, "images", "paths", "skip_bad_images")
-    table = caption_album(captioner, args.images, args.skip_bad_images, **options)
+    options |= settings(args, "images", "paths", "skip_bad_images", "suggestions", "count", "n", "table")
+    table = caption_album(captioner, args.images, args.skip_bad_images, args.suggestions, **options)
     if args.out:
+        table = as_new_posts(captioner, table, **options) if args.suggestions else table
         write_captions(table, args.out)
         print(f"Wrote {len(table):,} caption(s) to {args.out}.")
     else:
         print(*(f"{row.image}\t{' '.join(row.caption.split())}" for row in table.itertuples()), sep="\n")
+
+# %% ../../nbs/cli/commands.ipynb #f5dbd35f
+def run_export(args: argparse.Namespace) -> None:
+    written = write_sidecars(ck.read_posts(args.posts, **reading(args)), args.to, args.force)
+    print(f"Wrote {len(written):,} sidecar(s)" + (f", such as {written[0]}." if written else ": there is nothing new."))
 
 # %% ../../nbs/cli/commands.ipynb #5c5b9fde
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:

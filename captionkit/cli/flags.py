@@ -22,15 +22,15 @@ def model_names() -> list[str]:
     return sorted(name for source in sources for name in re.findall(r'^@register\("(\w+)"\)', source, re.MULTILINE))
 
 
-POST_FORMATS = "csv tsv jsonl parquet xlsx instagram flickr_export yfcc instapic attend2u_yfcc redcaps".split()
-POST_FORMATS += "flickr8k flickrstyle senticap karpathy coco".split()
+POST_FORMATS = "csv tsv jsonl parquet xlsx huggingface instagram flickr_export takeout mastodon webdataset".split()
+POST_FORMATS += "photos yfcc instapic attend2u_yfcc redcaps flickr8k flickrstyle senticap karpathy coco".split()
 BENCHMARKS = "mhtn_train mhtn_greedy mhtn_greedy_equal_lengths mhtn_beam mhtn_beam_equal_lengths".split()
 BENCHMARKS += "sflstm_stage_one sflstm_stage_two".split()
 BENCHMARKS += "metrics features scale data_wait shortcuts".split()
 TABLE_FORMATS = ["markdown", "latex"]
 
 # %% ../../nbs/cli/flags.ipynb #18f9f594
-TABLE = "a table of posts (CSV, TSV, Excel, JSON Lines or Parquet) with the columns image, caption, user and time"
+TABLE = "a table of posts with the columns image, caption, user and time; or an export, or a folder of photographs"
 
 SHARED: dict[str, dict[str, Any]] = {
     "posts": {"type": Path, "help": TABLE},
@@ -97,7 +97,7 @@ def add_data_commands(commands: Any) -> None:
 
     summary = "make one posts table of exports, data sets or other tables"
     add = command(commands, "import", summary, "instagram-export.zip flickr-export/ --out posts.csv", "--force")
-    add("sources", nargs="+", type=Path, help="zip files, folders or tables")
+    add("sources", nargs="+", type=Path, help="zip or tar files, folders or tables")
     add("--out", type=Path, default="posts.csv", help="a .csv, .tsv, .jsonl or .parquet file (default: posts.csv)")
     add("--user", help="the author of these posts, in place of the name that the export gives")
     add("--share", type=float, help="for yfcc: the share of the users to keep, such as 0.01")
@@ -132,7 +132,13 @@ def add_run_commands(commands: Any) -> None:
     add("--time", help="when the post is made, such as '2026-06-01 18:30'")
     add("--hint", help="what the photographs do not show, such as a place")
     add("--history", type=Path, help="a table of recent posts, in place of the user's training posts")
-    add("--out", type=Path, help="write a .csv, .tsv, .jsonl or .parquet table, or an .html gallery")
+    add("--suggestions", type=int, metavar="N", help="up to N captions for each image; in .html, a page to choose on")
+    add("--out", type=Path, help="write a .csv, .tsv, .jsonl or .parquet table, or an .html page")
+
+    summary = "write each caption of a table into a file beside its photograph"
+    add = command(commands, "export", summary, "chosen.csv --to xmp", "posts")
+    add("--to", choices=["txt", "xmp"], required=True, type=str.lower, help="the kind of sidecar")
+    add("--force", action="store_true", help="replace the captions that sidecars hold already")
 
 # %% ../../nbs/cli/flags.ipynb #e7810da9
 def add_scoring_commands(commands: Any) -> None:
@@ -185,9 +191,9 @@ def add_study_commands(commands: Any) -> None:
 OVERVIEW = """From your own posts to captions:
   captionkit import instagram-export.zip --out posts.csv   # or bring a table of your own
   captionkit check posts.csv
-  captionkit train posts.csv --model voice --out runs/mine
-  captionkit caption runs/mine photos/ --user u07 --out captions.html
-  captionkit evaluate runs/mine posts.csv
+  captionkit train posts.csv --model vlm --profile everyday --out runs/mine
+  captionkit caption runs/mine photos/ --suggestions 5 --out choose.html
+  captionkit export chosen.csv --to xmp                    # chosen.csv is what that page saves
 
 `captionkit demo` needs no data. `captionkit COMMAND --help` explains a command.
 Exit codes: 0 done, 1 bad input, 2 a wrong command line, 130 interrupted."""

@@ -19,11 +19,14 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 # %% ../../nbs/core/files.ipynb #e8fa05ec
 @contextmanager
-def room_for(path: Path) -> Iterator[None]:
-    "Say what to do if the disk fills while `path` is written."
+def room_for(path: Path, elsewhere: str = "choose another place") -> Iterator[None]:
+    "Say what to do if `path` may not be written, or the disk fills meanwhile."
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            remedy = f"Make it writable, or {elsewhere}."
+            raise PermissionError(error.errno, f"{path} is read-only, or is not yours to write. {remedy}") from error
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         remedy = "Free some space, and run this again: nothing is lost, and it carries on from where it stopped."

@@ -11,7 +11,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -49,7 +49,8 @@ def content_hashes(paths: Sequence[str], memo: Store, faults: dict[str, Exceptio
         except (OSError, ValueError) as error:
             faults[path] = error
     if new:
-        memo.add(list(new), np.frombuffer(b"".join(new.values()), np.uint8).reshape(-1, KEY_BYTES))
+        with suppress(PermissionError):  # a read-only cache still serves the features that it has
+            memo.add(list(new), np.frombuffer(b"".join(new.values()), np.uint8).reshape(-1, KEY_BYTES))
     return hashes
 
 # %% ../../nbs/data/features.ipynb #6098b764
@@ -90,7 +91,7 @@ class CachedFeatures:
         self.backbone = backbone
         self.device = device
         self.weights = weights
-        key = digest(json.dumps(asdict(backbone), sort_keys=True)).hex()[:12]
+        key = digest(json.dumps(backbone.stored(), sort_keys=True)).hex()[:12]
         self.store = Store(cache / f"{backbone.name.rpartition('/')[2]}-{key}")
         self.memo = Store(cache / "hashes")
 

@@ -14,6 +14,7 @@ import pandas as pd
 from ..core.settings import check_names
 from .examples import Examples
 from .posts import column, post_styles
+from .references import shared_post
 
 # %% ../../nbs/data/items.ipynb #a7898285
 def group_items(
@@ -27,6 +28,7 @@ def group_items(
         check_names("style of these references", [wanted.lower()], styles.unique())
     shared = column(posts, "user").isna() & column(posts, "image").notna()
     item = (column(posts, "image") + "\0" + styles).where(shared, pd.Series(np.arange(len(posts))).astype("str"))
+    item = shared_post(posts).where(~shared).fillna(item)
     item = item[styles == wanted.lower()] if wanted else item
     numbers, names = pd.factorize(item)
     texts: list[list[str]] = [[] for _ in names]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'SPLITS', 'MAX_CAPTION', 'column', 'post_styles', 'file_names', 'content_keys', 'find_posts',
-           'name_columns', 'as_text', 'clean_column', 'check_values', 'as_posts']
+           'name_columns', 'as_text', 'clean_column', 'check_values', 'check_cells', 'as_posts']
 
 # %% ../../nbs/data/posts.ipynb #17bf3ba2
 import hashlib
@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 
 from ..core.settings import check_names
-from .formats.tables import column_key
+from .formats.tables import column_key, is_binary
+from .references import is_list, one_reference_a_row
 from .times import parse_times
 
 COLUMNS = ["id", "image", "caption", "user", "time", "style", "hint", "split"]
@@ -117,6 +118,14 @@ def check_values(posts: pd.DataFrame, where: Callable[[int], str]) -> None:
             row = wrong.idxmax()
             raise ValueError(f"{where(row)}: {posts[name][row][:40]!r} {remedy}.")
 
+# %% ../../nbs/data/posts.ipynb #35bc78ff
+def check_cells(posts: pd.DataFrame, where: Callable[[int], str]) -> None:
+    for name in posts.columns.intersection(COLUMNS):
+        for row, cell in posts[name].items() if posts[name].dtype == object else []:
+            if is_list(cell) or isinstance(cell, dict | set) or is_binary(cell):
+                remedy = "Give a file's path, or a Parquet file to read_posts." if name == "image" else "Give one text."
+                raise ValueError(f"{where(row)}: the {name} is a {type(cell).__name__}. {remedy}")
+
 # %% ../../nbs/data/posts.ipynb #ba7fafba
 def as_posts(
     table: pd.DataFrame,
@@ -136,10 +145,14 @@ def as_posts(
             f"There is no {needs!r} column in {source}, only {', '.join(map(str, posts.columns))}. "
             f"Rename one, as in read_posts(..., columns={{'yours': {needs!r}}}) or --column yours={needs}."
         )
+    rows = one_reference_a_row(posts)
+    rows = rows if needs else rows[~rows.index.duplicated()]  # each image to caption is asked for once
+    posts = rows.reset_index(drop=True)
 
     def where(row: int) -> str:
-        return f"{source}, {table.index.name or 'row'} {table.index[row]}"
+        return f"{source}, {table.index.name or 'row'} {table.index[rows.index[row]]}"
 
+    check_cells(posts, where)
     for name in posts.columns.intersection(COLUMNS):
         values = posts[name]
         posts[name] = parse_times(values, where, dayfirst) if name == "time" else clean_column(name, values)

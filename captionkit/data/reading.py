@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['TABLES', 'EXPORTS', 'IMPORTERS', 'FORMATS', 'locate_images', 'infer_type', 'read_cells', 'read_table',
-           'without_odd_posts', 'finish_import', 'format_of', 'options_of', 'checked_options', 'read_format',
-           'paths_by_format', 'read_posts']
+           'without_odd_posts', 'finish_import', 'format_of', 'options_of', 'checked_options', 'read_hub',
+           'read_format', 'paths_by_format', 'read_posts']
 
 # %% ../../nbs/data/reading.ipynb #82ec7247
 import inspect
@@ -14,6 +14,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ import pandas as pd
 
 from ..core.files import PathLike
 from ..core.settings import check_names, convert
+from .formats import hub
+from .formats.archives import unpack_folder
 from .formats.attend2u import read_attend2u_yfcc, read_instapic
 from .formats.coco import read_coco, read_karpathy, read_senticap
 from .formats.excel import read_excel
@@ -28,17 +31,23 @@ from .formats.flickr import read_flickr8k, read_flickrstyle
 from .formats.flickr_export import read_flickr_export
 from .formats.imported import Imported, stays_inside
 from .formats.instagram import read_instagram
-from .formats.recognising import recognise
+from .formats.mastodon import read_mastodon
+from .formats.photos import read_photos
+from .formats.recognising import READ, contents, is_packed, recognise
 from .formats.redcaps import read_redcaps
-from .formats.tables import read_delimited, read_json_lines, read_parquet
+from .formats.tables import column_key, read_delimited, read_json_lines, read_parquet
+from .formats.takeout import read_takeout
+from .formats.webdataset import read_webdataset
 from .formats.yfcc import read_yfcc
 from .joining import join_posts
 from .posts import COLUMNS, MAX_CAPTION, as_posts, name_columns
-from .writing import as_written
+from .references import printed_lists
+from .writing import VERSION_COLUMN, as_written
 
 # %% ../../nbs/data/reading.ipynb #5db7f31c
 TABLES = ["csv", "tsv", "jsonl", "parquet", "xlsx"]
 EXPORTS: dict[str, Callable[..., Imported]] = {"instagram": read_instagram, "flickr_export": read_flickr_export}
+EXPORTS |= {"takeout": read_takeout, "mastodon": read_mastodon, "webdataset": read_webdataset, "photos": read_photos}
 IMPORTERS: dict[str, Callable[..., Imported]] = EXPORTS | {
     "yfcc": read_yfcc,
     "instapic": read_instapic,
@@ -50,7 +59,7 @@ IMPORTERS: dict[str, Callable[..., Imported]] = EXPORTS | {
     "karpathy": read_karpathy,
     "coco": read_coco,
 }
-FORMATS = [*TABLES, *IMPORTERS]
+FORMATS = [*TABLES, "huggingface", *IMPORTERS]
 
 # %% ../../nbs/data/reading.ipynb #b3f8be7c
 def locate_images(images: pd.Series, folder: Path) -> pd.Series:
@@ -72,18 +81,20 @@ def infer_type(values: pd.Series) -> pd.Series:
 
 # %% ../../nbs/data/reading.ipynb #503b3660
 def read_cells(
-    path: Path, format: str, caption: str, encoding: str = "utf-8", sheet: str | None = None
+    path: Path, format: str, caption: str, encoding: str = "utf-8", sheet: str | None = None, **parquet: Any
 ) -> pd.DataFrame:
     "A table file as it stands. Its header is the row that has the column `caption`."
     if not path.is_file():
         raise IsADirectoryError(f"{path} is a folder. Give the path of the table itself.")
-    if format in ("csv", "tsv"):
-        table = read_delimited(path, encoding, caption)
-    elif format == "xlsx":
-        table = read_excel(path, caption, sheet)
-    else:
-        table = read_json_lines(path, encoding) if format == "jsonl" else read_parquet(path)
-    return as_written(table, path, delimited=format in ("csv", "tsv", "xlsx"))
+    if format == "parquet":
+        return as_written(read_parquet(path, **parquet), path, delimited=False)
+    if format == "jsonl":
+        return as_written(read_json_lines(path, encoding), path, delimited=False)
+    table = read_excel(path, caption, sheet) if format == "xlsx" else read_delimited(path, encoding, caption)
+    named = [name for name in table.columns if column_key(name) == column_key(caption)]
+    if len(named) == 1 and VERSION_COLUMN not in table:  # in a table of ours, a caption is always one text
+        table[named[0]] = printed_lists(table[named[0]])
+    return as_written(table, path, delimited=True)
 
 # %% ../../nbs/data/reading.ipynb #3876578d
 def read_table(
@@ -95,10 +106,17 @@ def read_table(
     images: Path | None = None,
     sheet: str | None = None,
     user: str | None = None,
+    unpack: Path | None = None,
 ) -> pd.DataFrame:
     "The posts of a table file."
-    caption = next((theirs for theirs, ours in (columns or {}).items() if ours == "caption"), "caption")
-    table = read_cells(path, format, caption, encoding, sheet)
+    theirs = {ours: name for name, ours in (columns or {}).items()}
+    from_hub = bool(hub.METADATA.fullmatch(path.name))
+    usual = hub.caption_column(path, encoding) if from_hub and format == "csv" and path.is_file() else "caption"
+    caption = theirs.get("caption", usual)
+    unpacking = partial(hub.read_unpacking, folder=unpack_folder(path, unpack), image=theirs.get("image", "image"))
+    table = read_cells(path, format, caption, encoding, sheet, read=unpacking)
+    if from_hub or format == "parquet":
+        columns = hub.usual_names(table, dict(columns or {}), ["caption", "image"] if from_hub else ["caption"])
     posts = as_posts(table, str(path), columns=columns, dayfirst=dayfirst)
     if user:
         own_ids = "id" in name_columns(table, "", columns or {})
@@ -132,7 +150,10 @@ def finish_import(imported: Imported, path: Path, images: Path | None) -> pd.Dat
     table, dropped = without_odd_posts(imported)
     if table.empty and dropped:
         reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-        raise ValueError(f"No post of {path} is left ({reasons}). Check format=, and give every part of an export.")
+        found = f" {contents(path)} {READ}" if is_packed(path) else ""
+        raise ValueError(
+            f"No post of {path} is left ({reasons}). Check format=, and give every part of an export.{found}"
+        )
     posts = as_posts(table, str(path))
     for folder in [images] if images else imported.image_folders:
         located = locate_images(posts["image"], folder.resolve())
@@ -154,7 +175,10 @@ def format_of(path: Path, format: str | None) -> str:
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise ValueError(f"{path} is a kind of spreadsheet that cannot be read. Save it as .xlsx or as CSV.")
     if not (format := format or recognise(path)):
-        raise ValueError(f"The format of {path} cannot be told. Pass format= (--format), one of {', '.join(FORMATS)}.")
+        found = f" {contents(path)} {READ}" if is_packed(path) else ""
+        raise ValueError(
+            f"The format of {path} cannot be told.{found} Pass format= (--format), one of {', '.join(FORMATS)}."
+        )
     check_names("format", [format], FORMATS)
     return format
 
@@ -175,12 +199,25 @@ def checked_options(formats: Collection[str], share: float | None = None, **give
         raise ValueError(f"{min(unused)}= does not apply to the {' or '.join(formats)} format. Leave it out.")
     return options
 
+# %% ../../nbs/data/reading.ipynb #7d8f7cd1
+def read_hub(folder: Path, **options: Any) -> pd.DataFrame:
+    "All the tables of a Hugging Face data set."
+    if not (paths := hub.hub_tables(folder)):
+        raise FileNotFoundError(f"{folder} holds no Parquet file and no metadata table. Give the data set's folder.")
+    splits = [hub.split_of(path.relative_to(folder)) for path in paths]
+    tables = [read_table(path, path.suffix.lower()[1:], **options) for path in paths]
+    posts = pd.concat(hub.with_splits(tables, splits), ignore_index=True)
+    return as_posts(posts.assign(id=posts["id"].mask(posts["id"].duplicated(keep=False))), str(folder))
+
 # %% ../../nbs/data/reading.ipynb #5f8763a1
 def read_format(paths: list[Path], format: str, options: dict[str, Any]) -> list[pd.DataFrame]:
     "The posts of each path. The parts of exports are read together."
     own = {name: value for name, value in options.items() if name in options_of(format)}
     if format in TABLES:
-        return [read_table(path, format, **own) for path in paths]
+        splits = [hub.split_of(Path(path.name)) if hub.SHARD.search(path.name) else None for path in paths]
+        return hub.with_splits([read_table(path, format, **own) for path in paths], splits)
+    if format == "huggingface":
+        return [read_hub(path, **own) for path in paths]
     if format in EXPORTS:
         return [finish_import(EXPORTS[format](paths, **own), paths[0], None)]
     return [finish_import(IMPORTERS[format](path, **own), path, options.get("images")) for path in paths]
@@ -214,7 +251,7 @@ def read_posts(
     `format` defaults to what the path's name or contents tell. `images` is the folder of the images.
     For a table, `columns` maps its names to ours, as in `{"title": "caption"}`, `dayfirst` says how to read
     03/04/2026, and `sheet` picks a workbook's sheet. `user` names the author of a table or an export, and
-    `unpack` is where a zipped export's images go. `share` keeps that share of YFCC100M's users. For a styled
+    `unpack` is where the images inside a file go. `share` keeps that share of YFCC100M's users. For a styled
     data set, `factual` is where its factual captions are.
     """
     by_format = paths_by_format([path] if isinstance(path, str | os.PathLike) else path, format)

@@ -19,6 +19,7 @@ from ..core.settings import DataSettings
 from .images import bad_images
 from .missing import with_author, with_times
 from .posts import as_posts, column, file_names
+from .references import shared_post
 from .text import words
 
 # %% ../../nbs/data/splits.ipynb #546718eb
@@ -146,6 +147,7 @@ def filter_and_split(posts: pd.DataFrame, settings: DataSettings, settled: pd.Se
     personal = column(kept, "user").notna()
     timed = personal & ~(column(kept, "split").eq("test") & settings.learn_from_val)
     made = pd.concat([split_by_time(kept[timed], settings), split_by_image(kept[~personal], settings)])
+    made = made.groupby(shared_post(kept)).transform("last").fillna(made)
     kept = kept.assign(split=column(kept, "split").fillna(made))
     removed = posts.assign(dropped_as=reasons)[reasons.notna()]
     return Prepared(kept.reset_index(drop=True), removed.reset_index(drop=True), settings)

@@ -54,7 +54,11 @@ class Store:
 
     def add(self, keys: Sequence[bytes], rows: np.ndarray) -> None:
         "Append those rows whose keys are new."
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with room_for(self.folder, "give another folder as cache= (--cache)"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.append(keys, rows)
+
+    def append(self, keys: Sequence[bytes], rows: np.ndarray) -> None:
         with FileLock(self.folder / ".lock"):
             self.refresh()
             if self.index:

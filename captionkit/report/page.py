@@ -62,6 +62,7 @@ body { font: 1rem/1.4 system-ui, sans-serif; max-width: 72rem; margin: 0 auto; p
 body { overflow-wrap: anywhere; }
 section { display: grid; grid-template-columns: 1fr 1fr; gap: 1.5rem; align-items: start; }
 section { padding: 1.5rem 0; border-top: 1px solid var(--line); }
+section > * { min-width: 0; }
 figure { position: sticky; top: var(--bar); margin: 0; padding: .25rem 0; background: Canvas; z-index: 1; }
 img { display: block; width: 100%; height: auto; max-height: 80vh; object-fit: contain; }
 section p, dd, li { white-space: pre-wrap; }
@@ -108,14 +109,15 @@ def choice(column: str, name: str, question: str, options: Iterable[str]) -> str
 # %% ../../nbs/report/page.ipynb #bc7cfe7f
 KEEPING = """
 const form = document.querySelector("form");
-const field = question => form.elements[question.querySelector("[name]").name];
+const named = question => question.querySelector("textarea") ?? question.querySelector("[name]");
+const field = question => named(question).type === "radio" ? form.elements[named(question).name] : named(question);
 const questions = [...form.querySelectorAll("[data-column]")];
 const inRows = questions.filter(question => question.closest("article"));
 const tell = message => { document.querySelector("[role=alert]").textContent = message; };
 
 function showProgress() {
   const answers = new FormData(form);
-  const done = inRows.filter(question => answers.get(question.querySelector("[name]").name)).length;
+  const done = inRows.filter(question => answers.get(named(question).name)?.trim()).length;
   Object.assign(document.querySelector("progress"), {max: inRows.length, value: done});
   document.querySelector("output").value = `${done} of ${inRows.length}`;
 }
@@ -126,7 +128,7 @@ function withStorage(action) {
 const restore = () => withStorage(() => {
   const kept = JSON.parse(localStorage.getItem(SETTINGS.key)) ?? [];
   form.reset();
-  for (const [name, value] of kept) form.elements[name].value = value;
+  for (const [name, value] of kept) if (value) form.elements[name].value = value;
 });
 const keep = () => withStorage(() => localStorage.setItem(SETTINGS.key, JSON.stringify([...new FormData(form)])));
 
@@ -149,7 +151,8 @@ form.addEventListener("submit", event => {
   const rows = [...form.querySelectorAll("article")].flatMap(row => {
     const answers = answersTo([...row.querySelectorAll("[data-column]")]);
     const cells = {...common, ...JSON.parse(row.dataset.cells), ...answers, ...stamp};
-    return Object.values(answers).some(Boolean) ? [cells] : [];
+    if (cells.time === "") cells.time = stamp.saved;
+    return Object.values(answers).some(answer => answer.trim()) ? [cells] : [];
   });
   if (!rows.length) return alert("There is no answer to save yet.");
   const lines = [Object.keys(rows[0]), ...rows.map(Object.values)].map(csvLine);
@@ -204,10 +207,12 @@ label:has(:checked) { background: var(--accent); color: white; }
 """
 
 
-def asking_page(title: str, body: str, file: str) -> str:
+def asking_page(title: str, body: str, file: str, style: str = "", script: str = "") -> str:
     "A page whose questions are kept over a reload, and saved in a CSV whose name begins with `file`."
     key = "captionkit-" + hashlib.sha256(body.encode()).hexdigest()[:16]
     settings = {"key": key, "file": file, "formula": FORMULA, "version": {VERSION_COLUMN: TABLE_VERSION}}
-    script = "const SETTINGS = " + json.dumps(settings).replace("<", r"\u003c") + ";" + KEEPING + SAVING + KEYS
+    constants = "const SETTINGS = " + json.dumps(settings).replace("<", r"\u003c") + ";"
+    script = constants + KEEPING + SAVING + KEYS + script
     clear = '<button type="button" id="clear">Clear all answers</button>'
-    return page(title, f'<form autocomplete="off">{BAR}{body}{clear}</form><script>{script}</script>', FORM_STYLE)
+    form = f'<form autocomplete="off">{BAR}{body}{clear}</form>'
+    return page(title, f"{form}<script>{script}</script>", FORM_STYLE + style)

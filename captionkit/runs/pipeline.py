@@ -152,7 +152,7 @@ class Job:
             "profile": self.profile,
             "named": self.named,
             "settings": self.model.settings.values(),
-            "backbone": asdict(self.backbone) if self.backbone else None,
+            "backbone": self.backbone.stored() if self.backbone else None,
             "data": fingerprint(self.split, self.examples("train"), own_features),
             "dropped": self.prepared.dropped.to_dict(),
             "device": describe_device(self.model.device),

@@ -17,7 +17,7 @@ from ..core.devices import pick_device
 from ..core.files import PathLike
 from ..core.settings import Settings
 from ..core.workspace import workspace
-from ..data.backbones import Backbone
+from ..data.backbones import Backbone, warn_of_plain_rule
 from ..data.examples import learned_splits
 from ..data.feature_arrays import FeatureSource, FileFeatures
 from ..data.features import CachedFeatures
@@ -100,6 +100,8 @@ def open_run(path: PathLike, features: PathLike | None, cache: PathLike | None, 
     model = cls(Settings.from_values(cls.Settings, record["settings"]), pick_device(device))
     model.load(folder.model)
     backbone = Backbone(**record["backbone"]) if record["backbone"] else None
+    if backbone and features is None and not model.needs_pixels:
+        warn_of_plain_rule(backbone)
     weights = folder.backbone_weights if folder.backbone_weights.exists() else None
     source = feature_source(model, backbone, features, cache, weights)
     split, history = (folder.table(name) if folder.has(name) else None for name in ("split", "history"))

@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..core.settings import check_names
+from ..core.workspace import typed_path
 from ..data.posts import column, post_styles
 from ..data.reading import read_posts
 from ..data.splits import prepare
@@ -65,8 +66,8 @@ class Shelf:
 
     def dataset(self, name: str, features: str = "") -> Dataset:
         given = Path(features) if features else None
-        if Path(name).is_file():
-            return own_table(name, given)
+        if typed_path(name).is_file():
+            return own_table(str(typed_path(name)), given)
         if self.smoke or name in ["synthetic", *(f"synthetic_{real}" for real in STYLED)]:
             return made_up(name, self.runs, few=self.smoke)
         if name == "flickrstyle":

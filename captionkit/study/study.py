@@ -19,7 +19,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..core.settings import DataSettings, Settings, parse_assignments
-from ..core.workspace import workspace
+from ..core.workspace import typed_path, workspace
 from ..data.splits import filter_and_split
 from ..models.registry import find_model
 from ..report.plots import save_figure
@@ -30,7 +30,13 @@ from ..runs.folder import FREE, RunFolder
 from ..runs.pipeline import ManyDropped, train
 from .datasets import Dataset, Shelf
 from .demo import synthetic_settings
-from .parameters import check_parameters, declared_defaults, shared_settings
+from captionkit.study.parameters import (
+    check_parameters,
+    declared_defaults,
+    locate_parameters,
+    shared_settings,
+    was_edited,
+)
 from .sweeps import Request, Sweep, run_cells
 
 # %% ../../nbs/study/study.ipynb #e6014189
@@ -57,7 +63,9 @@ class Folders(Shelf):
 
     def datasets(self, names: str, features: str = "") -> dict[str, Dataset]:
         "The data sets of a list with commas between, by name. The path of one table may itself hold a comma."
-        chosen = [self.dataset(name, features) for name in ([names] if os.path.isfile(names) else listed(names))]
+        chosen = [
+            self.dataset(name, features) for name in ([names] if os.path.isfile(typed_path(names)) else listed(names))
+        ]
         return {dataset.name: dataset for dataset in chosen}
 
     def save(self, name: str, table: pd.DataFrame | None = None, figure: Figure | None = None) -> Figure | None:
@@ -100,7 +108,9 @@ class Study(Folders):
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         changed = check_parameters(namespace)
-        super().__init__(namespace, bool(changed))
+        edited = was_edited(namespace, workspace().figures)
+        locate_parameters(namespace)
+        super().__init__(namespace, bool(changed) or edited)
         self.profile = namespace["profile"]
         self.settings = parse_assignments(shlex.split(namespace.get("settings", "")))
         self.meant = {*changed, *self.settings} if "model" in declared_defaults(namespace) else set()

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['HEADER_WITHIN', 'HALF_AN_EMOJI', 'column_key', 'read_text', 'find_header', 'split_rows', 'under_header',
-           'read_delimited', 'read_json_lines', 'read_parquet', 'json_layout']
+           'read_delimited', 'read_json_lines', 'is_binary', 'read_parquet', 'json_layout']
 
 # %% ../../../nbs/data/formats/tables.ipynb #fd788a4d
 import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -129,12 +129,17 @@ def read_json_lines(path: Path, encoding: str) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="line"), dtype=object)
 
 # %% ../../../nbs/data/formats/tables.ipynb #8809684a
-def read_parquet(path: Path) -> pd.DataFrame:
+def is_binary(cell: Any) -> bool:
+    "Whether a cell is a file's bytes. Some programs store text as bytes too, but no text has a zero."
+    return isinstance(cell, bytes) and b"\0" in cell
+
+
+def read_parquet(path: Path, read: Callable[[Path], pa.Table] = pq.read_table) -> pd.DataFrame:
     "A Parquet file."
     try:
-        table = pq.read_table(path).to_pandas(integer_object_nulls=True)
+        table = read(path).to_pandas(integer_object_nulls=True)
     except pa.ArrowException as error:
-        raise ValueError(f"{path} is not a whole Parquet file ({error}). Export it again.") from error
+        raise ValueError(f"{path} is not a whole Parquet file ({str(error)[:200]}). Export it again.") from error
     table = table.reset_index(drop=all(name is None for name in table.index.names))
     return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
 
