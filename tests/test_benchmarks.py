@@ -76,16 +76,20 @@ class Clock:
         ("sflstm_stage_one", "workloads.Trainer.step", "sflstm.StockCaptioner.forward", 2),
         ("sflstm_stage_two", "workloads.Trainer.step", "sflstm.LoopedSFLSTM.forward", 2),
         ("metrics", "scoring.Scorer.__call__", "scoring.official_scores", 2),
+        ("metrics_from_text", "scoring.score", "scoring.official_scores", 2),
+        pytest.param("vlm_train", "vlm.our_training", "vlm.stock_training", 1, marks=pytest.mark.slow),
+        pytest.param("vlm_suggest", "vlm.our_suggestions", "vlm.stock_samples", 1, marks=pytest.mark.slow),
         ("features", "extraction.CachedFeatures.__call__", "extraction.plain_loop", 2 / 4),  # for each of four images
     ],
 )
 def test_a_peer_that_takes_three_times_as_long_gives_a_speedup_of_three(name, ours, peer, seconds, monkeypatch):
-    if name == "metrics":
+    if name.startswith("metrics"):
         pytest.importorskip("pycocoevalcap")
     clock = Clock(monkeypatch)
     clock.price(ours, 2)
     clock.price(peer, 6)
-    value = benchmark([name], profile="smoke", rounds=1, device="cpu").set_index("metric").value
+    table = benchmark([name], profile="smoke", rounds=1, device="cpu")
+    value = table[table.system == name].set_index("metric").value
     assert [value.speedup, value.seconds, value.peer_seconds] == pytest.approx([3, seconds, 3 * seconds])
 
 

@@ -170,9 +170,9 @@ def test_instapic_and_attend2us_yfcc(tmp_path):
     parrot = ck.train(posts, "repeat_last", out=tmp_path / "run", min_posts=1)
     assert parrot.caption(posts[2:]) == ["later"]
 
-    post = {"title": "IMG_1", "description": "Caf%C3%A9+time", "page url": "http://example.org/photos/7@N00/42/"}
+    post = {"title": "IMG_1", "description": "Caf%C3%A9+time+again", "page url": "http://example.org/photos/7@N00/42/"}
     files = {"yfcc-caption-test.json": {"7@N00": [post]}, "images/7@N00_42": b"42"}
-    assert seen(ck.read_posts(write(tmp_path / "yfcc", files))) == [("Café time", b"42")]
+    assert seen(ck.read_posts(write(tmp_path / "yfcc", files))) == [("Café time again", b"42")]
 
 
 def redcaps(subreddit, *posts):

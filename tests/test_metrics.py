@@ -7,6 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import captionkit as ck
+from captionkit.data.text import WORD, words
 from captionkit.metrics.differences import paired
 from captionkit.metrics.measures import averaged
 from captionkit.metrics.official import official_scores
@@ -146,3 +147,9 @@ def test_holm_corrects_for_every_comparison_of_the_table():
     assert (
         list(ck.compare(systems)) == "system metric value low high difference difference_low difference_high p".split()
     )
+
+
+@given(st.lists(st.sampled_from([*map(chr, range(128)), *"a1 '", "http://", "https://x"]), max_size=30).map("".join))
+@settings(max_examples=2000)
+def test_ascii_text_has_the_same_words_by_either_pattern(text):
+    assert words(text) == WORD.findall(text.lower())

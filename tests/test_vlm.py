@@ -20,6 +20,7 @@ from captionkit.data.examples import split_examples
 from captionkit.data.text import words
 from captionkit.engine.training import Trainer
 from captionkit.models.parts.contacts import CONTACT
+from captionkit.models.vlm.adapter import adapter_weights
 from captionkit.models.vlm.branches import Copies, Reading
 from captionkit.models.vlm.briefs import Brief, Manners, brief_for
 from captionkit.models.vlm.choosing import Eye, Writer, in_groups
@@ -28,7 +29,7 @@ from captionkit.models.vlm.lessons import UNSCORED, Teacher
 from captionkit.models.vlm.moulds import Mould, mould_of
 from captionkit.models.vlm.options import VLMSettings
 from captionkit.models.vlm.pretrained import revision_of
-from captionkit.models.vlm.sentences import mended, whole_sentences
+from captionkit.models.vlm.sentences import mended, sound_part, whole_sentences
 from captionkit.models.vlm.sight import Photograph
 from captionkit.models.vlm.toy import TEMPLATE, TOWER, toy_parts, toy_tokenizer, with_fixed_weights
 from captionkit.models.vlm.writing import Sampling, sample_replies
@@ -363,3 +364,42 @@ def test_the_real_smolvlm_names_a_colour_and_agrees_with_its_processor(tmp_path)
     features = captioner.run.source([image])[:][0]
     cached, stock = (ask.network(**ask("Hi", Photograph(image, each), [])).logits for each in (features, np.empty(0)))
     torch.testing.assert_close(cached[0, -1].softmax(0), stock[0, -1].softmax(0), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "text, kept",
+    [
+        ("A man in red walks along the old wall.\nA man in a hat waits for him by the gate.", 20),
+        ("Off we go to the sea to the sea to the sea and then all the way home again in the dark", 6),
+        ("We sat by the fire all night long and talked. " * 4, 10),
+    ],
+)
+def test_a_long_text_may_say_three_words_twice_but_may_not_loop(text, kept):
+    assert len(words(sound_part(text, 100))) == kept
+
+
+def test_a_caption_far_under_its_mould_ranks_behind_a_whole_one(pair, few):
+    note = "The boat is on the water.\nIt is a quiet day.\nWe like it."
+
+    def texts(writer, searches):
+        searches[0].mould = Mould(16, ". . .")
+        return [{"The boat.": True, note: True}]
+
+    with (
+        patch.object(Writer, "texts", texts),
+        patch.object(Eye, "__call__", lambda *_: [9, 1]),
+        patch.object(Brief, "untold", lambda *_: []),
+    ):
+        assert pair.suggest(few.image[0], n=2) == [note, "The boat."]
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bf16 instructions")
+def test_in_bf16_the_adapter_learns_in_fp32_and_the_run_captions_as_it_does_unfolded(few, tmp_path):
+    captioner = ck.train(few, "vlm", out=tmp_path, profile="smoke", backbone_precision="auto", device="cpu")
+    ask = captioner.run.model.ask
+    weights = adapter_weights(ask.network).values()
+    assert ask.network.dtype == torch.bfloat16 and {each.dtype for each in weights} == {torch.float32}
+    assert captioner.losses.train_loss.is_monotonic_decreasing and captioner.caption(few.image[0])
+    with ask.at_strength(1):
+        folded = Reading(ask, "Caption this photo.", None).logits.float()
+    torch.testing.assert_close(folded, Reading(ask, "Caption this photo.", None).logits.float(), atol=0.3, rtol=0)

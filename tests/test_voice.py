@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 import captionkit as ck
 from captionkit.core.settings import DecodeSettings, NoEffect, Settings, TrainSettings
 from captionkit.data.examples import split_examples
+from captionkit.data.feature_arrays import Features
 from captionkit.data.text import words
 from captionkit.metrics.style import StyleClassifier
+from captionkit.models.voice.library import Library, collect
 from captionkit.models.voice.model import Voice, VoiceSettings
 from captionkit.models.voice.phrases import Phrase, cuts, joins, written
 from captionkit.models.voice.toy import toy_examples, toy_features
@@ -183,3 +185,16 @@ def test_a_cut_or_joined_caption_has_the_words_that_were_scored(first, second):
     other = Phrase.of(" ".join(second))
     for phrase in [*cuts(one), *joins(one, other, set())]:
         assert tuple(words(written(phrase))) == phrase.words
+
+
+def test_both_stored_forms_of_the_regression_give_the_same_weights():
+    "With more images than features, the inverse is stored, and otherwise its product with the vectors."
+    features = np.random.default_rng(0).random((3000, 6), np.float32)
+    posts = pd.DataFrame({"image": list(map(str, range(3000))), "caption": "a b", "split": "train"})
+    columns, tensors = collect(split_examples(posts, "train", lambda _: Features(features, np.arange(3000))), ridge=1)
+    vectors = tensors["vectors"]
+    duals = torch.linalg.solve(vectors.T @ vectors + torch.eye(6), vectors.T).T
+    new, old = (Library(columns, each) for each in (tensors, {"vectors": vectors, "duals": duals}))
+    assert "duals" not in tensors
+    for count in (1, 3):
+        np.testing.assert_allclose(new.products(vectors[:count]), old.products(vectors[:count]), atol=1e-6)

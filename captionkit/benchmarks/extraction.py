@@ -13,7 +13,7 @@ from tempfile import mkdtemp
 
 import numpy as np
 import torch
-from PIL import Image, ImageChops
+from PIL import Image, ImageChops, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
 from .timing import BenchmarkSettings, Rows, agreement, interleave, speedup, spread
@@ -46,7 +46,9 @@ class Photographs(Dataset[np.ndarray]):
 
     def __getitem__(self, number: int) -> np.ndarray:
         with Image.open(self.paths[number]) as image:
-            return np.array(image.convert("RGB").resize((self.size, self.size), Image.Resampling.BICUBIC))
+            image.draft("RGB", (self.size, self.size))
+            upright = ImageOps.exif_transpose(image).convert("RGB")
+            return np.array(upright.resize((self.size, self.size), Image.Resampling.BICUBIC))
 
 
 def plain_loop(images: Photographs, extract: Callable[[np.ndarray], np.ndarray], batch: int) -> np.ndarray:
@@ -68,7 +70,7 @@ def features(bench: BenchmarkSettings, folder: Path) -> Rows:
 
     jobs = [ours, lambda: plain_loop(Photographs(paths, backbone.size), extract, batch)]
     cosine = torch.cosine_similarity(torch.from_numpy(jobs[0]()), torch.from_numpy(jobs[1]())).min().item()
-    same = agreement(1 - cosine, 0.02)
+    same = agreement(1 - cosine, 0.001)
     seconds = interleave(jobs, bench)
     megabytes = spread("megabytes_per_image", [Path(path).stat().st_size / 1e6 for path in paths])
     return [*speedup(*seconds / len(paths)), same, megabytes]

@@ -109,9 +109,9 @@ def our_captions(network: Any, batch: Any, lengths: Tensor, beam: int) -> list[l
         logits, after = network.step(words, state)
         return end_where(logits, state["position"] >= state["length"]), after
 
-    with torch.no_grad():
+    with torch.no_grad(), fast_products(lengths.device):  # as in captioning
         state = network.encode(batch) | {"length": lengths}
-    return [ranked[0] for ranked in decode(step, state, DecodeSettings(beam=beam, max_length=40))]
+        return [ranked[0] for ranked in decode(step, state, DecodeSettings(beam=beam, max_length=40))]
 
 
 def peer_captions(peer: nn.Module, batch: dict[str, Tensor], lengths: Tensor, beam: int) -> list[list[int]]:

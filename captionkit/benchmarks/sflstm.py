@@ -101,10 +101,14 @@ class LoopedSFLSTM(StockCaptioner):
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         words = self.words(batch["inputs"])
         hidden = self.styled_states(self.inputs(batch, self.dropout(words)))
-        log_styled = self.output(self.dropout(hidden)).log_softmax(2)
+
+        def real(steps: Tensor) -> Tensor:
+            return steps.transpose(0, 1).flatten(0, 1).index_select(0, batch["real"])[None]
+
+        log_styled = self.output(self.dropout(real(hidden))).log_softmax(2)
         with torch.no_grad():
-            log_reference = self.output(call_lstm(self.lstm, self.inputs(batch, words))[0][1:]).log_softmax(2)
-        return padded_adaptive_loss(log_styled, log_reference, batch["targets"].T, self.alpha)
+            log_reference = self.output(real(call_lstm(self.lstm, self.inputs(batch, words))[0][1:])).log_softmax(2)
+        return padded_adaptive_loss(log_styled, log_reference, real(batch["targets"].T), self.alpha)
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #8537b02b
 def stage_agreement(stage: int, ours: Any, peer: Any, batch: Any) -> dict[str, Any]:

@@ -14,13 +14,15 @@ from typing import Any
 
 import pandas as pd
 
+from .archives import vlm_scale, voice_scale
 from .extraction import features
 from .mhtn import decoding_benchmark, mhtn_train
 from .scale import data_wait, scale
-from .scoring import metrics
+from .scoring import metrics, metrics_from_text
 from .sflstm import stage_benchmark
 from .shortcuts import shortcuts
 from .timing import BenchmarkSettings, Rows
+from .vlm import vlm_suggest, vlm_train
 from ..core.devices import describe_device, pick_device
 from ..core.settings import check_names
 from ..report.tables import TIDY
@@ -37,8 +39,13 @@ BENCHMARKS: dict[str, Callable[[BenchmarkSettings, Path], Rows]] = {
     "sflstm_stage_one": stage_benchmark(0),
     "sflstm_stage_two": stage_benchmark(1),
     "metrics": metrics,
+    "metrics_from_text": metrics_from_text,
     "features": features,
+    "vlm_train": vlm_train,
+    "vlm_suggest": vlm_suggest,
     "scale": scale,
+    "voice_scale": voice_scale,
+    "vlm_scale": vlm_scale,
     "data_wait": data_wait,
     "shortcuts": shortcuts,
 }

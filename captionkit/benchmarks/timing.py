@@ -37,13 +37,13 @@ class BenchmarkSettings(Group):
         return smoke if self.profile == "smoke" else full
 
 # %% ../../nbs/benchmarks/timing.ipynb #8c92dde4
-def take_turns(sides: Sequence[Callable[[], Any]], rounds: int) -> np.ndarray:
+def take_turns(sides: Sequence[Callable[[], Any]], rounds: int, warm_up: bool = True) -> np.ndarray:
     "What each side returns in each round: `[sides, rounds, ...]`."
     results: list[list[Any]] = [[] for _ in sides]
-    for turn in range(rounds + 1):
+    for turn in range(rounds + warm_up):
         for number in range(len(sides))[:: -1 if turn % 2 else 1]:
             results[number].append(sides[number]())
-    return np.array(results)[:, 1:]
+    return np.array(results)[:, int(warm_up) :]
 
 # %% ../../nbs/benchmarks/timing.ipynb #5d6cd1b5
 def timed(job: Job, device: torch.device) -> float:
@@ -56,10 +56,10 @@ def timed(job: Job, device: torch.device) -> float:
     return time.perf_counter() - started
 
 
-def interleave(jobs: Sequence[Job], settings: BenchmarkSettings) -> np.ndarray:
+def interleave(jobs: Sequence[Job], settings: BenchmarkSettings, warm_up: bool = True) -> np.ndarray:
     "Seconds, `[jobs, rounds]`."
     device = pick_device(settings.device)
-    return take_turns([partial(timed, job, device) for job in jobs], settings.rounds)
+    return take_turns([partial(timed, job, device) for job in jobs], settings.rounds, warm_up)
 
 # %% ../../nbs/benchmarks/timing.ipynb #52cd559b
 def spread(metric: str, values: Any, **labels: Any) -> dict[str, Any]:

@@ -6,22 +6,36 @@
 __all__ = ['write_tensors', 'read_tensors']
 
 # %% ../../nbs/core/tensors.ipynb #ebb5e2fe
+import errno
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
 from .files import whole
 
 # %% ../../nbs/core/tensors.ipynb #c75d7973
 def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any] | None = None) -> None:
-    "Store named tensors from any device. Two names may be one tied weight, so each is copied."
-    on_host = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    "Store named tensors from any device. They are written from where they lie, but for the second of two tied ones."
+    on_host = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        on_host[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
     with whole(path) as partial:
-        partial.write_bytes(save(on_host, {"facts": json.dumps(facts or {})}))
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors may put a private file in its place
+        try:
+            save_file(on_host, partial, {"facts": json.dumps(facts or {})})
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)|Os { code: (\d+)", str(error))
+            raise OSError(int(code[1] or code[2]) if code else errno.EIO, f"{path}: {error}") from error
+        partial.chmod(mode)
 
 
 def read_tensors(path: Path, remedy: str = "Restore it from a copy.") -> tuple[dict[str, Tensor], dict[str, Any]]:

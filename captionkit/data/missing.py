@@ -67,6 +67,8 @@ def with_times(posts: pd.DataFrame) -> pd.DataFrame:
     users = column(posts, "user")
     if users.isna().all():
         return posts
+    if "time" in posts and posts["time"].notna().all():
+        return posts
     return posts.assign(time=known_times(posts).groupby(users, dropna=False).transform(spaced).astype(TIME))
 
 # %% ../../nbs/data/missing.ipynb #6f2877cc
@@ -74,7 +76,8 @@ def times_after(targets: pd.DataFrame, history: pd.DataFrame) -> pd.Series:
     "A time for each of `targets`, given a `history` that has times."
     if history.empty or "time" not in history:
         return known_times(targets)
-    posted = history.assign(image=column(history, "image")).dropna(subset="image").groupby("image")["time"].min()
+    again = history[column(history, "image").isin(column(targets, "image"))]
+    posted = again["time"].groupby(column(again, "image")).min()
     own = posted.reindex(column(targets, "image")).set_axis(targets.index) - pd.Timedelta(seconds=1)
     given = targets["time"].fillna(own) if "time" in targets else own
     return known_times(targets.assign(time=given)).fillna(history["time"].max() + NEW_OCCASION)

@@ -8,6 +8,7 @@ __all__ = ['log', 'new_model', 'model_for', 'check_skipping', 'check_trainable',
            'train', 'fill_cache']
 
 # %% ../../nbs/runs/pipeline.ipynb #71d57a5c
+import gc
 import logging
 import warnings
 from dataclasses import asdict, dataclass
@@ -247,7 +248,10 @@ def train(
         source = feature_source(learner, backbone, features, cache, weights_file(learner))
         job = Job(learner, profile, sorted(settings), prepared, saved_split(posts, prepared), backbone, source)
         finish_job(folder, job, earlier, out)
-    return load(folder.path, features=features, cache=cache, device=learner.settings.train.device)
+    device = learner.settings.train.device
+    del job, source, learner  # the run is opened afresh, and need not be in memory twice
+    gc.collect()
+    return load(folder.path, features=features, cache=cache, device=device)
 
 # %% ../../nbs/runs/pipeline.ipynb #6ed864e7
 def fill_cache(

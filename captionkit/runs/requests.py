@@ -18,7 +18,7 @@ from ..core.files import PathLike
 from ..core.settings import check_names
 from ..data.examples import Examples, make_examples
 from ..data.feature_arrays import FeatureSource
-from ..data.posts import as_posts, as_text, column, content_keys, find_posts
+from ..data.posts import as_posts, as_text, column, content_keys, find_posts, may_be_among
 
 Images: TypeAlias = PathLike | Iterable[PathLike] | pd.DataFrame
 GivenHistory: TypeAlias = pd.DataFrame | Sequence[Mapping[str, Any]]
@@ -61,8 +61,9 @@ def history_table(history: GivenHistory) -> pd.DataFrame:
 # %% ../../nbs/runs/requests.ipynb #e74c7f94
 def join(targets: pd.DataFrame, history: pd.DataFrame, lend: bool, source: FeatureSource | None) -> Examples:
     "Examples for `targets`. With `lend`, the history serves them whoever wrote it."
-    place = find_posts(targets, history, content_keys(history))
-    place = np.where(place < 0, len(history), place)
+    alike = np.flatnonzero(may_be_among(history, targets))  # hashing a long history would be slow
+    found = find_posts(targets, history.iloc[alike], content_keys(history.iloc[alike]))
+    place = np.append(alike, len(history))[found]
     # Each target goes just before its own post, or at the end.
     order = np.argsort(np.concatenate([place, np.arange(len(history))]), kind="stable")
     pool = pd.concat([targets.drop(columns="caption", errors="ignore"), history], ignore_index=True).iloc[order]

@@ -55,6 +55,8 @@ class Folders(Shelf):
 
     def __init__(self, parameters: dict[str, Any], changed: bool) -> None:
         usual = workspace()
+        changed = changed or was_edited(parameters, usual.figures)
+        locate_parameters(parameters)
         self.smoke = parameters["profile"] == "smoke"
         self.data = Path(parameters.get("data") or usual.raw)
         self.runs = Path(parameters.get("runs") or usual.runs)
@@ -108,9 +110,7 @@ class Study(Folders):
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         changed = check_parameters(namespace)
-        edited = was_edited(namespace, workspace().figures)
-        locate_parameters(namespace)
-        super().__init__(namespace, bool(changed) or edited)
+        super().__init__(namespace, bool(changed))
         self.profile = namespace["profile"]
         self.settings = parse_assignments(shlex.split(namespace.get("settings", "")))
         self.meant = {*changed, *self.settings} if "model" in declared_defaults(namespace) else set()

@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .sight import FAST, Asker, Photograph
+from .attention import is_plain_smolvlm
+from .sight import Asker, Photograph
 
 # %% ../../../nbs/models/vlm/branches.ipynb #25b3d568
 class Reading:
@@ -119,6 +120,5 @@ class Shared:
 
 # %% ../../../nbs/models/vlm/branches.ipynb #adef2882
 def branches(readings: Sequence[Reading], count: int, most: int) -> Callable[[Tensor], Tensor]:
-    config = readings[0].network.config
-    is_plain = config.model_type in FAST and config.text_config.model_type == "llama"
+    is_plain = is_plain_smolvlm(readings[0].network.config)
     return Shared(readings, count, most) if is_plain else Copies(readings, count)

@@ -93,6 +93,8 @@ RECENT = 20
 
 def moulds_for(style: str, history: pd.DataFrame, manners: list[dict[str, Any]], told: str) -> list[Mould]:
     "`manners` are the author's and everybody's, and `told` is the setting `mould`."
+    if post_styles(history.tail(RECENT)).eq(style).all():  # a long history need not be searched
+        history = history.tail(RECENT)
     recent = history["caption"][post_styles(history) == style].tail(RECENT) if len(history) else []
     if told == "marks" and len(recent) == RECENT:
         return usual_moulds(recent)

@@ -6,7 +6,6 @@
 __all__ = ['NEVER_USED', 'SAMPLING', 'VLMDeclaration', 'VLMTraining', 'seeds_for', 'VLM']
 
 # %% ../../../nbs/models/vlm/model.ipynb #7de5bd4f
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,7 +18,6 @@ from torch import Tensor
 
 from ...core import settings as config
 from ...core.files import read_json, write_json
-from ...core.products import few_row_products
 from ...core.progress import progress_bar
 from ...core.tensors import read_tensors, write_tensors
 from ...data.backbones import Backbone, file_hash
@@ -145,7 +143,7 @@ class VLM(VLMTraining):
         return [ranked for some in in_groups(searches, writer) for ranked in self.write_for(writer, some, count)]
 
     def write_for(self, writer: Writer, searches: list[Search], count: int) -> list[list[str]]:
-        with nullcontext() if writer.ask.at_strength.folds else few_row_products(self.device):
+        with writer.ask.writing():
             return suggestions(writer, searches, count)
 
     def search(self, examples: Examples, row: int, seed: list[int]) -> Search:

@@ -17,8 +17,8 @@ import torch
 
 from ...core.devices import frozen_dtype
 from ...core.files import loading
-from ...core.products import GAINS
 from ...data.backbones import file_hash
+from .attention import choose_attention
 from .toy import toy_parts
 
 # %% ../../../nbs/models/vlm/pretrained.ipynb #cfe0a369
@@ -81,9 +81,8 @@ class Pretrained:
             raise ValueError(
                 f"{self.name} is not a chat model with a decoder alone. Choose one that is, as SmolVLM is."
             )
-        if GAINS and self.device.type == "cpu" and network.dtype == torch.bfloat16:
-            network.set_attn_implementation("eager")  # the fused kernel goes through MKL, at half the speed on AMD
-        return network.requires_grad_(False).eval().to(self.device), processor
+        choose_attention(network.requires_grad_(False).eval().to(self.device))
+        return network, processor
 
     @property
     def network(self) -> Any:

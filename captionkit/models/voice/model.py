@@ -61,7 +61,9 @@ def make_cases(library: Library, examples: Examples, settings: config.Settings, 
     rng = np.random.default_rng(settings.train.seed)
     chosen = np.sort(rng.permutation(len(items))[: settings.model.cases])
     cases = []
-    for item in progress_bar(chosen, "Evidence", delay=2, leave=False):
+    for place, item in enumerate(progress_bar(chosen, "Evidence", delay=2, leave=False)):
+        if place % 32 == 0:
+            finder.look_ahead(chosen[place : place + 32])
         forgets = training and rng.random() < settings.train.history_dropout
         sources = finder(item, styles[item], int(rng.integers(6)) if forgets else None)
         cases.append(make_case(Evidence(sources, library), references[item], rng))
@@ -143,12 +145,12 @@ def write_parts(folder: Path, network: Forecaster, library: Library) -> None:
     tensors = {f"network/{name}": value for name, value in network.state_dict().items()}
     tensors |= {f"library/{name}": value for name, value in library.tensors.items()}
     write_tensors(folder / "weights.safetensors", tensors)
-    write_json(folder / "model.json", {"posts": library.columns}, version=1)
+    write_json(folder / "model.json", {"posts": library.columns}, version=2 if "inverse" in library.tensors else 1)
 
 
 def read_parts(folder: Path, network: Forecaster) -> Library:
     "The stored library. The stored weights go into `network`."
-    columns = read_json(folder / "model.json", version=1)["posts"]
+    columns = read_json(folder / "model.json", version=2)["posts"]
     tensors, _ = read_tensors(folder / "weights.safetensors")
     try:
         network.load_state_dict(under("network", tensors))
@@ -207,6 +209,7 @@ class VoiceTraining(VoiceDeclaration):
         return losses.assign(phase=1)
 
     def absorb(self, posts: Examples, folder: Path) -> None:
+        vars(self).pop("library", None)  # two would not fit where one just does
         self.library = Library(*collect(posts, self.settings.model.ridge))
         self.declare(self.library)
 
