@@ -119,9 +119,12 @@ def test_each_family_agrees_with_its_stock_processor_and_model(context, judges, 
 
 
 def test_clip_score_has_the_published_prefix_weight_and_floor(context, images, tmp_path):
-    judge = tiny_clip(tmp_path / "clip", seed=1)
     prefixed = [f"A photo depicts {caption}" for caption in CAPTIONS]
-    stock = stock_cosines(judge, prefixed, images, padding=True)
+    for seed in range(1, 30):  # a seed draws other weights in other versions of transformers
+        judge = tiny_clip(tmp_path / f"clip{seed}", seed=seed)
+        stock = stock_cosines(judge, prefixed, images, padding=True)
+        if stock.min() < 0 < stock.max():
+            break
     assert stock.min() < 0 < stock.max()  # so that both sides of the floor are tried
     every_pair = context(np.repeat(CAPTIONS, 4), images * 4, judge)
     measures = image_measures(every_pair, ["clip_score", "image_match"])

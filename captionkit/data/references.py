@@ -58,8 +58,9 @@ def unquoted(literal: str) -> str:
 
 def printed_lists(cells: pd.Series) -> pd.Series:
     "`cells` as lists, if that is what they are."
-    filled = cells[cells.fillna("").str.strip() != ""]
-    if filled.empty or not all(map(PRINTED.fullmatch, filled)):
+    filled = [cell for cell in cells.dropna() if cell.strip()]
+    printed = filter(PRINTED.fullmatch, filled)
+    lists = {cell: list(map(unquoted, re.findall(QUOTED, cell, re.DOTALL))) for cell in printed}
+    if not any(len(each) > 1 for each in lists.values()) and not (lists and lists.keys() >= set(filled)):
         return cells
-    lists = [[unquoted(each) for each in re.findall(QUOTED, cell, re.DOTALL)] for cell in cells.fillna("")]
-    return pd.Series(lists, cells.index, object)
+    return pd.Series([lists.get(cell, cell) for cell in cells], cells.index, object)

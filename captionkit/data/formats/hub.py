@@ -67,7 +67,7 @@ def read_unpacking(path: Path, folder: Path, image: str = "image") -> pa.Table:
     return table
 
 # %% ../../../nbs/data/formats/hub.ipynb #0041fce0
-USUAL = {"caption": ["text", "captions"], "image": ["file_name"]}
+USUAL = {"caption": ["text", "captions"], "image": ["file_name", "file name", "filename"]}
 METADATA = re.compile(r"metadata\.(?:jsonl|csv|parquet)", re.IGNORECASE)
 SHARD = re.compile(r"-\d+-of-\d+")
 
