@@ -57,6 +57,13 @@ def test_a_stored_run_gives_the_captions_that_it_gave(name):
     assert captions_of(name) == json.loads((FIXTURES / f"{name}.json").read_bytes())
 
 
+def test_a_voice_of_model_format_2_gives_the_captions_that_it_gave():
+    folder = FIXTURES.with_name("format2")
+    assert json.loads((folder / "voice/model/model.json").read_bytes())["format_version"] == 2
+    captions = ck.load(folder / "voice", features=FEATURES).caption(table_for("voice_personal")[::9])
+    assert captions == json.loads((folder / "voice.json").read_bytes())
+
+
 def test_a_stored_checkpoint_resumes_and_a_finished_run_is_still_the_same_run(tmp_path, caplog):
     with caplog.at_level("INFO", "captionkit"):
         resumed = train("mhtn", shutil.copytree(FIXTURES / "unfinished", tmp_path / "unfinished"))

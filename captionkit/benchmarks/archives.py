@@ -42,7 +42,9 @@ def run_costs(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, f
     }
 
 
-def in_own_process(folder: Path, model: str, **settings: Any) -> dict[str, float]:
+def in_own_process(bench: BenchmarkSettings, folder: Path, model: str, **settings: Any) -> dict[str, float]:
+    if bench.profile == "smoke":  # starting a process would be most of the time
+        return run_costs(folder, model, settings | {"val_share": 0.2})
     code = (
         "import json, pathlib, sys; from captionkit.benchmarks.archives import run_costs;"
         "print(json.dumps(run_costs(pathlib.Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3]))))"
@@ -66,7 +68,7 @@ def voice_scale(bench: BenchmarkSettings, folder: Path) -> Rows:
     settings = {"profile": "smoke"} if bench.profile == "smoke" else {"profile": "everyday"}
     rows = []
     for part, size in sizes.items():
-        costs = in_own_process(with_features(folder / part, *size, bench.size(2048, 8)), "voice", **settings)
+        costs = in_own_process(bench, with_features(folder / part, *size, bench.size(2048, 8)), "voice", **settings)
         rows += [spread(metric, value, part=part) for metric, value in costs.items()]
     return rows
 
@@ -85,7 +87,7 @@ def vlm_scale(bench: BenchmarkSettings, folder: Path) -> Rows:
     "One round of one epoch, by one author."
     count = bench.size(1000, 6)
     small, large = (
-        in_own_process(with_images(folder / str(posts), posts), "vlm", profile="smoke", epochs=1)
+        in_own_process(bench, with_images(folder / str(posts), posts), "vlm", profile="smoke", epochs=1)
         for posts in (count, 10 * count)
     )
     rows = [spread("growth", large["seconds"] / small["seconds"], part="training")]

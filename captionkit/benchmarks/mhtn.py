@@ -19,7 +19,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from .padded import HuggingFaceMHTN, TorchMHTN
 from .timing import BenchmarkSettings, Job, Rows, agreement, interleave, speedup, spread
-from .workloads import Workload, loss_difference, made_up_posts, padded, peer_training
+from captionkit.benchmarks.workloads import (
+    Workload,
+    loss_difference,
+    made_up_posts,
+    padded,
+    peer_training,
+    stock_products_control,
+)
 from ..core.devices import autocast, reusing_memory
 from ..core.products import fast_products
 from ..core.settings import DecodeSettings
@@ -86,6 +93,7 @@ def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
     jobs = [lambda: work.train(0, batches), peer_training(peer, work, batches), product]
     with reusing_memory(work.device):  # as in training, and for the peer too
         seconds, peer_seconds, product_seconds = interleave(jobs, bench)
+        control = stock_products_control("mhtn_train", jobs, bench)
         costs = top_costs(lambda: work.train(0, batches[:1]), work.device)
     peak = product_flops / product_seconds
     return [
@@ -95,6 +103,7 @@ def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
         spread("peak_gflops", peak / 1e9),
         spread("share_of_peak", flops / seconds / peak),
         *costs,
+        *control,
     ]
 
 # %% ../../nbs/benchmarks/mhtn.ipynb #3783631b
@@ -136,8 +145,13 @@ def decoding_benchmark(beam: int, equal_lengths: bool = False) -> Callable[[Benc
         lengths = batch.truth().layout.mask.sum(1) - 1
         if equal_lengths:
             lengths = torch.full_like(lengths, round(lengths.float().mean().item()))
-        jobs = [lambda: our_captions(ours, batch, lengths, beam), lambda: peer_captions(peer, tensors, lengths, beam)]
+        jobs: list[Job] = [
+            lambda: our_captions(ours, batch, lengths, beam),
+            lambda: peer_captions(peer, tensors, lengths, beam),
+        ]
         same = agreement(float(np.mean([a != b for a, b in zip(*(job() for job in jobs))])), 0.05)
-        return [*speedup(*interleave(jobs, bench)), same]
+        found = [*speedup(*interleave(jobs, bench)), same]
+        name = "mhtn_beam" if beam > 1 else "mhtn_greedy"
+        return found if equal_lengths else found + stock_products_control(name, jobs, bench)
 
     return run

@@ -25,6 +25,7 @@ from captionkit.benchmarks.workloads import (
     made_up_posts,
     padded,
     peer_training,
+    stock_products_control,
 )
 from ..core.devices import call_lstm, reusing_memory
 
@@ -132,6 +133,7 @@ def stage_benchmark(stage: int) -> Callable[[BenchmarkSettings, Path], Rows]:
         jobs = [lambda: work.train(stage, batches), peer_training(peer, work, batches)]
         with reusing_memory(work.device):  # as in training, and for the peer too
             seconds = interleave(jobs, bench) / len(batches)
-        return [*speedup(*seconds), same, spread("posts_per_second", len(batches[0]) / seconds[0])]
+            control = stock_products_control(["sflstm_stage_one", "sflstm_stage_two"][stage], jobs, bench)
+        return [*speedup(*seconds), same, spread("posts_per_second", len(batches[0]) / seconds[0]), *control]
 
     return run

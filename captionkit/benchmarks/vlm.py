@@ -111,7 +111,7 @@ def vlm_train(bench: BenchmarkSettings, folder: Path) -> Rows:
     stock = blog.stock()
     rows = [same_loss(blog, stock), spread("kilobytes_per_image", blog.photographs(1)[0].features.size * 2 / 1000)]
     with reusing_memory(blog.model.device):  # as in training, and for the peer too
-        rows += race(partial(our_training, blog, count), partial(stock_training, blog, stock, count), bench, count, 3)
+        rows += race(partial(our_training, blog, count), partial(stock_training, blog, stock, count), bench, count, 2)
         stock = blog.stock(same_size=False)
         defaults = race(partial(our_training, blog, 1), partial(stock_training, blog, stock, 1), bench, 1, 1)
     return rows + control("vlm_train_stock_defaults", defaults)
@@ -154,8 +154,9 @@ def vlm_suggest(bench: BenchmarkSettings, folder: Path) -> Rows:
     stock = blog.stock()
     rows = [same_loss(blog, stock)]
     our_suggestions(blog, 1)  # folds the adapter, as the peer merges its own, off the clock
-    jobs = [partial(our_suggestions, blog, count), peer(stock, count), partial(our_suggestions, blog, count, True)]
-    ours, theirs, plain = interleave(jobs, replace(bench, rounds=min(bench.rounds, 2)), warm_up=False) / count
+    full = partial(our_suggestions, blog, count)
+    jobs: list[Job] = [full, peer(stock, count), partial(full, plain=True)]
+    ours, theirs, plain = interleave(jobs, replace(bench, rounds=1), warm_up=False) / count
     defaults = race(partial(our_suggestions, blog, 1), peer(blog.stock(same_size=False), 1), bench, 1, 1)
     rows += speedup(ours, theirs) + control("vlm_suggest_plain", speedup(plain, theirs))
     return rows + control("vlm_suggest_stock_defaults", defaults)

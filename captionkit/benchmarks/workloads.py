@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['LENGTHS', 'lexicon', 'made_up_captions', 'made_up_posts', 'random_features', 'Workload', 'padded', 'peer_training',
-           'loss_difference']
+           'loss_difference', 'with_stock_products', 'stock_products_control']
 
 # %% ../../nbs/benchmarks/workloads.ipynb #4a853c1c
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +17,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .timing import BenchmarkSettings, Job
+from .timing import BenchmarkSettings, Job, Rows, interleave, spread
+from ..core import products
 from ..core.devices import autocast, pick_device
 from ..core.settings import Settings, profile_values
 from ..data.batches import Batch
@@ -152,3 +154,22 @@ def loss_difference(ours: Tensor, peer: Tensor, our_weights: Tensor, peer_weight
     (mine,) = torch.autograd.grad(ours, our_weights)
     (theirs,) = torch.autograd.grad(peer, peer_weights)
     return float(torch.maximum((ours - peer).abs() / peer, (mine - theirs).norm() / theirs.norm()).detach())
+
+# %% ../../nbs/benchmarks/workloads.ipynb #a64421da
+def with_stock_products(job: Job) -> Job:
+    def run() -> None:
+        gains, products.GAINS = products.GAINS, False
+        try:
+            job()
+        finally:
+            products.GAINS = gains
+
+    return run
+
+
+def stock_products_control(name: str, jobs: list[Job], bench: BenchmarkSettings) -> Rows:
+    "`jobs` begin with ours and the peer's. The `smoke` sizes are too small for oneDNN."
+    if bench.profile == "smoke" or not (products.GAINS and pick_device(bench.device).type == "cpu"):
+        return []
+    ours, peer = interleave([with_stock_products(jobs[0]), jobs[1]], replace(bench, rounds=min(bench.rounds, 2)), False)
+    return [spread("speedup", peer / ours, system=f"{name}_stock_products")]

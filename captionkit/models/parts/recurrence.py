@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...core.products import fast_products
 from ...data.batches import Layout
 
 # %% ../../../nbs/models/parts/recurrence.ipynb #75b9f204
@@ -43,7 +44,8 @@ class WeightGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *deltas: Tensor) -> tuple[Tensor, None, None]:
-        return deltas[0].T @ torch.cat(ctx.inputs), None, None
+        with fast_products(deltas[0].device):  # a backward pass is outside the trainer's own
+            return F.linear(deltas[0].T, torch.cat(ctx.inputs).T), None, None
 
 
 def stepwise(weight: Tensor, like: Tensor, sizes: list[int]) -> Callable[[Tensor], Tensor]:
