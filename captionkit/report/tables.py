@@ -20,7 +20,7 @@ from .marks import Cell, Marked, interval, letters_for, marked, number
 
 TIDY = ["dataset", "system", "metric", "value", "low", "high", "source"]
 NOT_LABELS = {"difference", "difference_low", "difference_high", "p", "p_holm", "seeds"}
-NOT_LABELS |= {"users", "largest_gap", "with_ptb", "passes"}
+NOT_LABELS |= {"users", "largest_gap", "with_ptb", "passes", "commit", "training_seeds", "processor"}
 
 # %% ../../nbs/report/tables.ipynb #4284171b
 def write_results(table: pd.DataFrame, path: Path) -> None:

@@ -37,6 +37,7 @@ from captionkit.study.parameters import (
     shared_settings,
     was_edited,
 )
+from .provenance import with_provenance
 from .sweeps import Request, Sweep, run_cells
 
 # %% ../../nbs/study/study.ipynb #e6014189
@@ -62,6 +63,7 @@ class Folders(Shelf):
         self.runs = Path(parameters.get("runs") or usual.runs)
         self.figures = Path(parameters.get("figures") or (self.runs / "figures" if changed else usual.figures))
         self.cache = self.runs / "cache" if self.smoke else usual.cache
+        self.seeds: set[int] = set()  # of all that the study has trained or loaded
 
     def datasets(self, names: str, features: str = "") -> dict[str, Dataset]:
         "The data sets of a list with commas between, by name. The path of one table may itself hold a comma."
@@ -73,7 +75,7 @@ class Folders(Shelf):
     def save(self, name: str, table: pd.DataFrame | None = None, figure: Figure | None = None) -> Figure | None:
         "Write a tidy table and its figure, and return the figure for display."
         if table is not None:
-            write_results(table, self.figures / f"{name}.csv")
+            write_results(with_provenance(table, self.seeds), self.figures / f"{name}.csv")
         if figure is not None:
             save_figure(figure, self.figures / f"{name}.png")
         return figure
@@ -132,6 +134,7 @@ class Study(Folders):
         dropping = (
             warnings.catch_warnings(action="ignore", category=ManyDropped) if dataset.name in OURS else nullcontext()
         )
+        self.seeds.add(int(settings.get("seed", 0)))
         with shared_settings(settings.keys() - self.meant), dropping:
             return train(dataset.posts, model, profile=self.profile, **places, **settings)
 
