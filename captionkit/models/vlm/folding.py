@@ -6,8 +6,8 @@
 __all__ = ['MOST_WEIGHTS', 'Folded', 'linear_layers', 'Folding']
 
 # %% ../../../nbs/models/vlm/folding.ipynb #5b23df63
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ...core.products import onednn_product
 from .adapter import scaled
+from .packing import Packed, packed
 
 # %% ../../../nbs/models/vlm/folding.ipynb #f5352143
 class Folded(nn.Module):
@@ -28,7 +29,7 @@ class Folded(nn.Module):
         if strength and hasattr(layer, "lora_A"):
             down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
             weight = weight.addmm(up.to(weight), down.to(weight), alpha=strength * layer.scaling["default"])
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 64)
+        self.packed = packed(weight)
         self.offset = None if layer.bias is None else layer.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -56,17 +57,25 @@ class Folding:
         self.network = network
         self.layers = linear_layers(network)
         self.folded = lru_cache(2)(lambda strength: [Folded(layer, strength) for layer in self.layers.values()])
+        self.packed: list[nn.Module] = []
         halved = network.dtype == torch.bfloat16 and network.device.type == "cpu"
         able = halved and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
         self.folds = able and network.num_parameters() < MOST_WEIGHTS
 
     def __call__(self, strength: float) -> AbstractContextManager[None]:
+        self.packed = []
         return self.using(self.folded(strength)) if self.folds else scaled(self.network, strength)
 
+    def learning(self) -> AbstractContextManager[None]:
+        "The context for a forward pass in training."
+        if self.folds and not self.packed:
+            self.packed = [Packed(each) if hasattr(each, "lora_A") else each for each in self.layers.values()]
+        return self.using(self.packed) if self.folds else nullcontext()
+
     @contextmanager
-    def using(self, folded: list[Folded]) -> Iterator[None]:
+    def using(self, stand_ins: Sequence[nn.Module]) -> Iterator[None]:
         try:
-            for name, layer in zip(self.layers, folded):
+            for name, layer in zip(self.layers, stand_ins):
                 self.network.set_submodule(name, layer)
             yield
         finally:

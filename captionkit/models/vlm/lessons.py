@@ -63,7 +63,7 @@ def lesson_loss(ask: Asker, lessons: list[Lesson]) -> Tensor:
     "The mean over the scored tokens. The output layer runs only on the replies."
     losses = []
     for request, photograph, reply, targets in lessons:
-        with ask.adapter_precision():
+        with ask.adapter_precision(), ask.at_strength.learning():
             inputs = ask(request, photograph, reply[:-1])
             logits = ask.network(**inputs, logits_to_keep=len(reply), use_cache=False).logits
         wanted = torch.tensor(targets, device=logits.device)

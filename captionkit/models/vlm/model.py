@@ -102,7 +102,9 @@ class VLMTraining(VLMDeclaration):
         weights = list(adapter_weights(self.ask.network).values())
         stage = Stage("train", np.arange(len(posts)), weights, partial(lesson_loss, self.ask))
         trainer = Trainer(self.ask.network, [stage], partial(teacher.training, posts), recipe, checkpoint, count_terms)
-        return trainer.fit(validation(val, teacher.held_out))
+        losses = trainer.fit(validation(val, teacher.held_out))
+        self.ask.at_strength.packed.clear()
+        return losses
 
     def fit(self, train: Examples, val: Examples, folder: Path) -> pd.DataFrame | None:
         self.declare(Manners.of(train.posts))
