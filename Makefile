@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Exported, not interpolated, so that the shell never interprets a file name.
 export POSTS FEATURES OUT PROFILE
 
-.PHONY: demo test quick gpu lab export lint figures study
+.PHONY: demo test quick gpu docs lab export lint figures study
 
 demo: $(READY)  ## Train on synthetic posts, or on POSTS=posts.csv [FEATURES=features.npz] [OUT=folder]
 	$(BIN)/captionkit demo $${POSTS:+"$$POSTS"} $${FEATURES:+--features "$$FEATURES"} $${OUT:+--out "$$OUT"}
@@ -33,6 +33,9 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(READY)  ## The manual and the notebooks as a site, in build/site; needs Quarto
+	$(BIN)/python -c "from captionkit.cli.site import build_site; build_site()"
 
 lab: $(READY)  ## From the top folder, where the manual finds its figures
 	$(BIN)/jupyter lab --ServerApp.root_dir="$(CURDIR)" nbs/index.ipynb
