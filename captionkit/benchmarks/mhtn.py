@@ -66,7 +66,7 @@ def large_product(work: Workload, side: int) -> tuple[Job, int]:
 # %% ../../nbs/benchmarks/mhtn.ipynb #c7791268
 def top_costs(job: Job, device: torch.device) -> Rows:
     "The eight operations that take most of `job`'s time on `device`."
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start, and a missing card as an error
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start, and a missing GPU as an error
     with torch.profiler.profile(acc_events=True) as profile:
         job()
     clock = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
@@ -81,7 +81,7 @@ def training_agreement(ours: Any, peer: Any, batch: Any) -> dict[str, Any]:
 
 # %% ../../nbs/benchmarks/mhtn.ipynb #1d4e6749
 def mhtn_train(bench: BenchmarkSettings, folder: Path) -> Rows:
-    "A round is two steps on a CPU, and 50 on a card."
+    "A round is two steps on a CPU, and 50 on a GPU."
     work, batches = mhtn_workload(bench, folder, 50)
     batches = batches[:2] if work.device.type == "cpu" else batches
     ours = work.network

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['M_TRIM_THRESHOLD', 'M_MMAP_THRESHOLD', 'M_MMAP_MAX', 'pick_device', 'describe_device', 'autocast', 'frozen_dtype',
-           'call_lstm', 'reusing_memory', 'peak_gigabytes']
+           'call_lstm', 'return_memory', 'reusing_memory', 'peak_gigabytes']
 
 # %% ../../nbs/core/devices.ipynb #55231cb8
 import ctypes
@@ -65,9 +65,15 @@ def call_lstm(lstm: Callable[..., Any], x: Any, *state: Any, **options: Any) -> 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
+def return_memory() -> None:
+    "Give the system what glibc has kept of freed memory."
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory(device: torch.device) -> Iterator[None]:
-    "Within it, glibc keeps freed memory. For a card, or with another C library, it does nothing."
+    "Within it, glibc keeps freed memory. For a GPU, or with another C library, it does nothing."
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
@@ -79,11 +85,11 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
     finally:
         for option, value in [(M_MMAP_MAX, 2**16), (M_MMAP_THRESHOLD, 2**25), (M_TRIM_THRESHOLD, 2**26)]:
             libc.mallopt(option, value)
-        libc.malloc_trim(0)
+        return_memory()
 
 # %% ../../nbs/core/devices.ipynb #582f15e2
 def peak_gigabytes(device: torch.device) -> float:
-    "PyTorch's peak on a card, or this process's on Linux. Elsewhere it is NaN."
+    "PyTorch's peak on a GPU, or this process's on Linux. Elsewhere it is NaN."
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
     peak = sys.platform == "linux" and re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())

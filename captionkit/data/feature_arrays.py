@@ -6,9 +6,10 @@
 __all__ = ['FeatureSource', 'Features', 'read_feature_file', 'plain_id', 'index_rows', 'check_finite', 'FileFeatures']
 
 # %% ../../nbs/data/feature_arrays.ipynb #a3ea9a86
+import mmap
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -32,6 +33,17 @@ class Features:
     def __getitem__(self, which: np.ndarray | slice) -> np.ndarray:
         values = np.asarray(self.array[self.rows[which]], dtype=np.float32)
         return values.mean(1) if self.average_cells else values
+
+    def let_go(self) -> None:
+        "The pages that have been read stop counting as this process's memory. They can be read again."
+        if isinstance(self.array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            self.array.base.madvise(mmap.MADV_DONTNEED)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        "All of them, in order, with few in memory at a time."
+        for start in range(0, len(self), 1024):
+            yield self[start : start + 1024]
+            self.let_go()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,10 +93,9 @@ def index_rows(ids: Sequence[str], array: np.ndarray, path: Path) -> dict[str, i
 # %% ../../nbs/data/feature_arrays.ipynb #1befad49
 def check_finite(features: Features, images: Sequence[str], path: Path) -> None:
     "Refuse the first of `images` whose features are not all numbers."
-    for start in range(0, len(images), 1024):
-        batch = features[start : start + 1024]
-        if not (finite := np.isfinite(batch).reshape(len(batch), -1).all(1)).all():
-            image = images[start + int(finite.argmin())]
+    finite = (whole for block in features.blocks() for whole in np.isfinite(block).reshape(len(block), -1).all(1))
+    for whole, image in zip(finite, images):
+        if not whole:
             raise ValueError(f"{path}: the features of {image!r} hold NaN or infinity. Compute them again.")
 
 # %% ../../nbs/data/feature_arrays.ipynb #adf59261

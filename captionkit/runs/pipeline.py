@@ -19,7 +19,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from ..core.devices import describe_device, pick_device
+from ..core.devices import describe_device, pick_device, return_memory
 from ..core.files import PathLike
 from ..core.processes import from_each, held_once, once, place
 from ..core.settings import DataSettings, ImageSettings, Settings, parse_shard
@@ -251,6 +251,7 @@ def train(
     device = learner.settings.train.device
     del job, source, learner  # the run is opened afresh, and need not be in memory twice
     gc.collect()
+    return_memory()
     return load(folder.path, features=features, cache=cache, device=device)
 
 # %% ../../nbs/runs/pipeline.ipynb #6ed864e7

@@ -74,7 +74,7 @@ def make_case(evidence: Evidence, references: Sequence[str], rng: np.random.Gene
         sources=torch.from_numpy(about_sources(evidence)),
         post=torch.zeros(len(evidence.sources.phrases), dtype=torch.long),
         grams=torch.from_numpy(about_grams(evidence)[kept]),
-        link=torch.from_numpy(np.stack([renumbered[gram], source])[:, kept[gram]]),
+        link=torch.from_numpy(np.stack([renumbered[gram], source])[:, kept[gram]]).int(),
         target=torch.from_numpy(target[kept]).float(),
         weight=torch.from_numpy(1 / chance[kept]).float(),
         fits=torch.from_numpy(length_penalty(evidence.grams.lengths, truth.lengths).mean(1)).float(),

@@ -94,6 +94,7 @@ def collect(train: Examples, ridge: float) -> tuple[dict[str, list[str]], dict[s
     products = ridge * torch.eye(len(mean), dtype=torch.float64)
     for start in range(0, len(first), 2048):  # in blocks, so that the features are never copied whole
         vectors[start : start + 2048] = block = centred_units(train.features[first[start : start + 2048]], mean)
+        train.features.let_go()
         products += block.T @ block
     columns = {name: column(posts, name).fillna("").tolist() for name in ("caption", "user", "style", "image")}
     inverse = torch.linalg.inv(products)

@@ -7,6 +7,7 @@ __all__ = ['NEVER_USED', 'VoiceSettings', 'make_cases', 'new_network', 'validati
            'write_parts', 'read_parts', 'VoiceDeclaration', 'VoiceTraining', 'Voice']
 
 # %% ../../../nbs/models/voice/model.ipynb #b14440c7
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,7 @@ import torch
 from scipy.special import expit
 
 from ...core import settings as config
+from ...core.devices import return_memory
 from ...core.files import read_json, write_json
 from ...core.progress import progress_bar
 from ...core.tensors import read_tensors, write_tensors
@@ -209,8 +211,12 @@ class VoiceTraining(VoiceDeclaration):
         return losses.assign(phase=1)
 
     def absorb(self, posts: Examples, folder: Path) -> None:
-        vars(self).pop("library", None)  # two would not fit where one just does
+        if hasattr(self, "library"):  # two would not fit where one just does
+            del self.library
+            gc.collect()
+            return_memory()
         self.library = Library(*collect(posts, self.settings.model.ridge))
+        return_memory()
         self.declare(self.library)
 
 # %% ../../../nbs/models/voice/model.ipynb #b1ec9f3c

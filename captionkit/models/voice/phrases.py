@@ -9,6 +9,7 @@ __all__ = ['BREAK', 'BEFORE_WORD', 'PAIRED', 'Phrase', 'breaks', 'part', 'cuts',
 import unicodedata
 from collections.abc import Container, Iterator
 from itertools import combinations
+from sys import intern
 from typing import NamedTuple, Self
 
 import regex
@@ -27,7 +28,8 @@ class Phrase(NamedTuple):
         text = unicodedata.normalize("NFC", caption)
         found = list(WORD.finditer(text.replace("’", "'")))
         ends = [0, *(match.end() for match in found), len(text)]
-        return cls(tuple(match[0].lower() for match in found), tuple(text[a:b] for a, b in zip(ends, ends[1:])))
+        words = tuple(intern(match[0].lower()) for match in found)  # a large library holds each word once
+        return cls(words, tuple(intern(text[a:b]) for a, b in zip(ends, ends[1:])))
 
 # %% ../../../nbs/models/voice/phrases.ipynb #6d4ebec8
 BREAK = regex.compile(r"\s*(?:[,.;:!?|()\[\]–—、。，]|\s[-/~]\s)")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from ...core import settings as config
@@ -61,7 +62,7 @@ def past_images(library: Library, examples: Examples) -> tuple[np.ndarray, Tenso
         return rows, library.tensors["vectors"][:0]
     numbers, new = pd.factorize(images[is_new])
     rows[is_new] = len(library.images) + numbers
-    return rows, library.unit_vectors(examples.source(new.tolist())[:])
+    return rows, torch.cat([library.unit_vectors(block) for block in examples.source(new.tolist()).blocks()])
 
 # %% ../../../nbs/models/voice/sources.ipynb #613c8246
 LONGEST = 100  # words of a caption in the history
@@ -156,6 +157,7 @@ class Finder:
     def look_ahead(self, examples: np.ndarray) -> None:
         "Compare these examples' images with the library's all at once."
         vectors = self.library.unit_vectors(self.examples.features[examples])
+        self.examples.features.let_go()
         self.ahead = dict(zip(examples, self.library.products(vectors)))
 
     def __call__(self, example: int, style: str, remember: int | None = None) -> Sources:
