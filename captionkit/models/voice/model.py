@@ -201,6 +201,8 @@ class VoiceDeclaration(Model):
 
 # %% ../../../nbs/models/voice/model.ipynb #9d04e6f1
 class VoiceTraining(VoiceDeclaration):
+    library: Library
+
     def fit(self, train: Examples, val: Examples, folder: Path) -> pd.DataFrame:
         self.absorb(train, folder)
         self.network = new_network(self.settings)
