@@ -4,6 +4,8 @@ READY := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Exported, not interpolated, so that the shell never interprets a file name.
 export POSTS FEATURES OUT PROFILE
+# pip compiles nothing, so Python must keep the bytecode of the few modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick gpu docs lab export lint figures study
 
@@ -64,5 +66,5 @@ study: $(READY)  ## The MHTN paper's study, resumably: [POSTS=posts.csv] [FEATUR
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

@@ -304,6 +304,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'captionkit/cli/systems.py')},
             'captionkit.core.devices': { 'captionkit.core.devices.autocast': ('core/devices.html#autocast', 'captionkit/core/devices.py'),
                                          'captionkit.core.devices.call_lstm': ('core/devices.html#call_lstm', 'captionkit/core/devices.py'),
+                                         'captionkit.core.devices.collect_memory': ( 'core/devices.html#collect_memory',
+                                                                                     'captionkit/core/devices.py'),
                                          'captionkit.core.devices.describe_device': ( 'core/devices.html#describe_device',
                                                                                       'captionkit/core/devices.py'),
                                          'captionkit.core.devices.frozen_dtype': ( 'core/devices.html#frozen_dtype',

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -18,6 +19,11 @@ settings.load_profile("quick")
 ROOT = Path(__file__).parent.parent
 MODELS = registered()
 BUILT_IN = sorted(MODELS)
+
+
+def pytest_collection_finish():
+    "Every training ends by collecting garbage, which would otherwise walk all that the libraries imported."
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,8 +26,8 @@ from ..runs.pipeline import train
 CPU = torch.device("cpu")
 
 # %% ../../nbs/benchmarks/archives.ipynb #9b1ad2e1
-def run_costs(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, float]:
-    "Of training on the posts in `folder`, and of one caption for the first user."
+def run_costs(folder: Path, model: str, settings: dict[str, Any], captions: int = 7) -> dict[str, float]:
+    "Of training on the posts in `folder`, and the median of some captions for the first user."
     posts = read_posts(folder / "posts.csv")
     features = folder if (folder / "features.npy").exists() else None
     places: dict[str, Any] = {"out": folder / "run", "features": features, "cache": folder / "cache"}
@@ -36,7 +36,7 @@ def run_costs(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, f
     image, user = posts["image"].iloc[-1], posts["user"][0]
     return {
         "seconds": seconds,
-        "caption_seconds": median(timed(lambda: trained[0].caption(image, user=user), CPU) for _ in range(7)),
+        "caption_seconds": median(timed(lambda: trained[0].caption(image, user=user), CPU) for _ in range(captions)),
         "gigabytes": peak_gigabytes(CPU),
         "stored_megabytes": sum(path.stat().st_size for path in (folder / "run").rglob("*")) / 1e6,
     }
@@ -44,7 +44,7 @@ def run_costs(folder: Path, model: str, settings: dict[str, Any]) -> dict[str, f
 
 def in_own_process(bench: BenchmarkSettings, folder: Path, model: str, **settings: Any) -> dict[str, float]:
     if bench.profile == "smoke":  # starting a process would be most of the time
-        return run_costs(folder, model, settings | {"val_share": 0.2})
+        return run_costs(folder, model, settings | {"val_share": 0.2}, captions=1)
     code = (
         "import json, pathlib, sys; from captionkit.benchmarks.archives import run_costs;"
         "print(json.dumps(run_costs(pathlib.Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3]))))"

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['M_TRIM_THRESHOLD', 'M_MMAP_THRESHOLD', 'M_MMAP_MAX', 'pick_device', 'describe_device', 'autocast', 'frozen_dtype',
-           'call_lstm', 'return_memory', 'reusing_memory', 'peak_gigabytes']
+           'call_lstm', 'return_memory', 'collect_memory', 'reusing_memory', 'peak_gigabytes']
 
 # %% ../../nbs/core/devices.ipynb #55231cb8
 import ctypes
+import gc
 import math
 import platform
 import re
@@ -69,6 +70,12 @@ def return_memory() -> None:
     "Give the system what glibc has kept of freed memory."
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def collect_memory() -> None:
+    "Free what only cycles of references still hold, and give that back too."
+    gc.collect()
+    return_memory()
 
 
 @contextmanager

@@ -8,7 +8,6 @@ __all__ = ['log', 'new_model', 'model_for', 'check_skipping', 'check_trainable',
            'train', 'fill_cache']
 
 # %% ../../nbs/runs/pipeline.ipynb #71d57a5c
-import gc
 import logging
 import warnings
 from dataclasses import asdict, dataclass
@@ -19,7 +18,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from ..core.devices import describe_device, pick_device, return_memory
+from ..core.devices import collect_memory, describe_device, pick_device
 from ..core.files import PathLike
 from ..core.processes import from_each, held_once, once, place
 from ..core.settings import DataSettings, ImageSettings, Settings, parse_shard
@@ -250,8 +249,7 @@ def train(
         finish_job(folder, job, earlier, out)
     device = learner.settings.train.device
     del job, source, learner  # the run is opened afresh, and need not be in memory twice
-    gc.collect()
-    return_memory()
+    collect_memory()
     return load(folder.path, features=features, cache=cache, device=device)
 
 # %% ../../nbs/runs/pipeline.ipynb #6ed864e7

@@ -51,6 +51,9 @@ def by_dataset(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([table.assign(dataset=name) for name, table in tables.items()], ignore_index=True)
 
 # %% ../../nbs/study/study.ipynb #fb3ee932
+OURS = {"div400", "fsa", "photogrammar", "blog", "synthetic"}  # the manual counts what these lose
+
+
 class Folders(Shelf):
     "A notebook's data, runs, feature cache and figures. `changed` says whether any parameter is not its default."
 
@@ -104,9 +107,6 @@ def run_path(runs: Path, dataset: Dataset, model: str, profile: str, settings: d
     return path.with_name(f"{path.name}-{digest(sorted(wanted.items()))}")
 
 # %% ../../nbs/study/study.ipynb #0a8380cb
-OURS = {"div400", "fsa", "photogrammar", "blog", "synthetic"}  # the manual counts what these lose
-
-
 class Study(Folders):
     "Call as `Study(globals())`, in the first cell after the parameters."
 

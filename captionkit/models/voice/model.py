@@ -7,7 +7,6 @@ __all__ = ['NEVER_USED', 'VoiceSettings', 'make_cases', 'new_network', 'validati
            'write_parts', 'read_parts', 'VoiceDeclaration', 'VoiceTraining', 'Voice']
 
 # %% ../../../nbs/models/voice/model.ipynb #b14440c7
-import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +19,7 @@ import torch
 from scipy.special import expit
 
 from ...core import settings as config
-from ...core.devices import return_memory
+from ...core.devices import collect_memory, return_memory
 from ...core.files import read_json, write_json
 from ...core.progress import progress_bar
 from ...core.tensors import read_tensors, write_tensors
@@ -215,8 +214,7 @@ class VoiceTraining(VoiceDeclaration):
     def absorb(self, posts: Examples, folder: Path) -> None:
         if hasattr(self, "library"):  # two would not fit where one just does
             del self.library
-            gc.collect()
-            return_memory()
+            collect_memory()
         self.library = Library(*collect(posts, self.settings.model.ridge))
         return_memory()
         self.declare(self.library)
