@@ -7,16 +7,19 @@ export POSTS FEATURES OUT PROFILE
 # pip compiles nothing, so Python must keep the bytecode of the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick gpu docs lab export lint figures study
+.PHONY: demo test examples quick gpu docs lab export lint figures study
 
 demo: $(READY)  ## Train on synthetic posts, or on POSTS=posts.csv [FEATURES=features.npz] [OUT=folder]
 	$(BIN)/captionkit demo $${POSTS:+"$$POSTS"} $${FEATURES:+--features "$$FEATURES"} $${OUT:+--out "$$OUT"}
 
 # The tests' models are too small to use a second thread, so two processes are faster.
-test quick: export OMP_NUM_THREADS = 1
-test: lint
-	$(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^[_.]|^experiments$$'
+test quick examples: export OMP_NUM_THREADS = 1
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 lint examples
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+examples: $(READY)  ## The library notebooks' own examples
+	$(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^[_.]|^experiments$$'
 
 quick: $(READY)  ## Between edits: no types, no notebook examples, and no test that is marked slow
 	$(BIN)/ruff check

@@ -2,17 +2,23 @@
 
 import ast
 import json
+import os
 import re
 import warnings
+from functools import partial
+from unittest.mock import patch
 
 import matplotlib
 import numpy as np
 import pandas as pd
 from conftest import ROOT
+from filelock import FileLock
 from PIL import Image
 
+from captionkit.benchmarks.suite import benchmark
 from captionkit.core.settings import NoEffect
 from captionkit.study.parameters import assignments
+from captionkit.study.study import digest
 
 TIDY = ["dataset", "system", "metric", "value", "low", "high", "source"]
 
@@ -49,6 +55,15 @@ def shared_runs(tmp_path_factory):
     return tmp_path_factory.getbasetemp() / "experiment runs"
 
 
+def benchmark_once(folder, **settings):
+    "Today's notebook and the released one ask for the same benchmarks, so the second to ask reads the first's table."
+    path = folder / f"benchmarks-{digest(settings)}.parquet"
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            benchmark(**settings).to_parquet(path)
+    return pd.read_parquet(path)
+
+
 def promised_files(name):
     "What the manual says that a notebook writes: each name, with the suffixes that it is committed with."
     manual = (ROOT / "nbs/docs/experiments.md").read_text(encoding="utf-8")
@@ -81,7 +96,11 @@ def check_experiment(name, cells, runs, out):
     parameters = {"figures": str(out)} if "figures" in declared else {"results": str(out / "scores.csv")}
     if {"datasets", "settings"} <= declared.keys():
         parameters["settings"] = "learning_rate=0.003"  # a system's two tuning runs become one
-    with warnings.catch_warnings(action="error", category=NoEffect):
+    session = runs.parent.parent if "PYTEST_XDIST_WORKER" in os.environ else runs.parent
+    with (
+        warnings.catch_warnings(action="error", category=NoEffect),
+        patch("captionkit.benchmarks.suite.benchmark", partial(benchmark_once, session)),
+    ):
         run_notebook(cells, profile="smoke", runs=str(runs), **parameters)
     assert [file for file in promised_files(name) if not any(out.glob(file))] == []
     assert any(out.glob("*.csv"))

@@ -8,6 +8,7 @@ import importlib
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from conftest import ROOT
@@ -80,8 +81,10 @@ def test_a_released_experiment_that_differs_from_today_s_still_runs(name, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_released_tour_still_runs_if_it_differs_from_today_s():
+def test_the_released_tour_still_runs_if_it_differs_from_today_s(monkeypatch):
+    "Only the number of its synthetic users is changed."
     skip_if_unchanged("index.ipynb")
+    monkeypatch.setattr(ck, "synthetic_posts", partial(ck.synthetic_posts, users=24))
     assert run_notebook(RELEASED["index.ipynb"])["table"].system.unique().tolist() == ["repeat_last", "mhtn"]
 
 
