@@ -21,12 +21,16 @@ import captionkit as ck
 
 # %% ../../nbs/cli/site.ipynb #87c04357
 def stage_notebook(source: Path, target: Path) -> None:
-    from fastcore.nbio import write_nb
+    "nbdev keeps only the title and the summary of a first cell, so its introduction moves into a second."
+    from fastcore.nbio import mk_cell, read_nb, write_nb
     from nbdev.frontmatter import FrontmatterProc
     from nbdev.process import NBProcessor
     from nbdev.processors import strip_ansi
 
-    processor = NBProcessor(source, [FrontmatterProc, strip_ansi], rm_directives=True)
+    notebook = read_nb(source)
+    if opening := re.fullmatch(r"(# [^\n]+(?:\n+> [^\n]+)?)\n+([^>\n].*)", notebook.cells[0].source, re.DOTALL):
+        notebook.cells[:1] = [mk_cell(text, "markdown") for text in opening.groups()]
+    processor = NBProcessor(procs=[FrontmatterProc, strip_ansi], nb=notebook, rm_directives=True)
     processor.process()
     write_nb(processor.nb, target)
 
@@ -77,7 +81,7 @@ def quarto_settings(folder: Path) -> dict[str, Any]:
         {"section": "Notebooks", "contents": [{"section": name[4:], "contents": f"{name}/**"} for name in code]},
     ]
     pages = [path.relative_to(folder).as_posix() for path in [*folder.rglob("*.md"), *folder.rglob("*.ipynb")]]
-    html = {"theme": "cosmo", "toc": True, "html-math-method": "mathml", "code-overflow": "wrap"}
+    html = {"toc": True, "html-math-method": "mathml", "code-overflow": "wrap"}
     return {
         "project": {"type": "website", "render": sorted(pages), "resources": ["figures/*"]},
         "website": {"title": "captionkit", "sidebar": {"search": True, "collapse-level": 1, "contents": contents}},
