@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .former import keep_former_names
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 keep_former_names()
 
 # %% ../nbs/api.ipynb #fb5048b4

@@ -80,7 +80,8 @@ def check_table(path):
     measured = table[table.source == "measured"]
     assert set(measured.dataset) == {"synthetic"}, path.name
     assert measured[["system", "metric"]].notna().all(axis=None), path.name
-    assert measured[~np.isfinite(measured.value)].empty, path.name
+    explained = measured.get("note", pd.Series(index=measured.index)).astype("str").str.contains("unavailable: ")
+    assert measured[~np.isfinite(measured.value) & ~explained].empty, path.name
     assert not (measured.low > measured.high).any(), path.name
 
 

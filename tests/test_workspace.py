@@ -84,9 +84,16 @@ def test_the_table_of_equations_leads_to_each_one_above_its_code():
         assert re.search(rf"\\tag\{{{number}\}}.*\n(class|def) {name}\b", sections[anchor], re.DOTALL), (link, number)
 
 
+def prose(page):
+    text = page.read_text(encoding="utf-8")
+    if page.suffix == ".md":
+        return text
+    return "\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
+
+
 def test_links_lead_somewhere():
     pages = [ROOT / "README.md", ROOT / "data/README.md", *ROOT.glob("nbs/docs/*.md"), *ROOT.glob("nbs/**/*.ipynb")]
     pattern = r"\]\(([\w./-]+\.(?:md|ipynb|png|svg|csv))[#)]"
     pages = [page for page in pages if ".ipynb_checkpoints" not in page.parts]
-    links = [(page, link) for page in pages for link in re.findall(pattern, page.read_text(encoding="utf-8"))]
+    links = [(page, link) for page in pages for link in re.findall(pattern, prose(page))]
     assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

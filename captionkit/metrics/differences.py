@@ -6,21 +6,16 @@
 __all__ = ['paired', 'holm']
 
 # %% ../../nbs/metrics/differences.ipynb #4ed7a525
-from collections.abc import Sequence
-
 import numpy as np
 
 from .intervals import percentiles
-from .result import Scores
-from .seeds import draws
+from .seeds import Seeds, draws, each_seed
 
 # %% ../../nbs/metrics/differences.ipynb #c3c112da
-def paired(
-    ours: Scores | Sequence[Scores], theirs: Scores | Sequence[Scores], metric: str
-) -> tuple[float, float, float, float]:
+def paired(ours: Seeds, theirs: Seeds, metric: str) -> tuple[float, float, float, float]:
     "Our score minus theirs, its 95% interval, and p. A system may be a list of its seeds."
-    our_score, our_draws = draws([ours] if isinstance(ours, Scores) else ours, metric, stream=1)
-    their_score, their_draws = draws([theirs] if isinstance(theirs, Scores) else theirs, metric)
+    our_score, our_draws = draws(each_seed(ours), metric, stream=1)
+    their_score, their_draws = draws(each_seed(theirs), metric)
     gaps = our_draws - their_draws
     gaps = gaps[~np.isnan(gaps)]
     rarer = min((gaps <= 0).sum(), (gaps >= 0).sum())

@@ -6,7 +6,7 @@
 __all__ = ['Blocks', 'PLAIN', 'against_facts', 'score_blocks', 'blocks_table']
 
 # %% ../../nbs/study/blocks.ipynb #a2d68e60
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -17,6 +17,8 @@ from ..metrics.extras import EXTRAS
 from ..metrics.overlap import METRICS
 from ..metrics.result import Scores
 from ..metrics.scores import check_metrics, score
+from ..metrics.seeds import Seeds, each_seed
+from ..metrics.significance import GAP, compare
 from ..runs.captioner import Captioner
 from ..runs.evaluation import evaluate
 
@@ -50,8 +52,11 @@ def score_blocks(captioner: Captioner, posts: pd.DataFrame, split: str, **option
     return blocks | {key: scores for key, scores in factual.items() if scores}
 
 # %% ../../nbs/study/blocks.ipynb #7ccd5c4e
-def blocks_table(blocks: Blocks) -> pd.DataFrame:
+def blocks_table(blocks: Mapping[tuple[str, str], Seeds]) -> pd.DataFrame:
+    "A block may hold a result for each seed."
     tables = {}
-    for key, scores in blocks.items():
-        tables[key] = pd.concat([scores.table(), pd.DataFrame({"metric": ["distinct"], "value": [scores.distinct]})])
+    for key, result in blocks.items():
+        seeds = each_seed(result)
+        distinct = {"metric": ["distinct"], "value": sum(scores.distinct for scores in seeds) / len(seeds)}
+        tables[key] = pd.concat([compare({"": seeds}).drop(columns=["system", *GAP]), pd.DataFrame(distinct)])
     return pd.concat(tables, names=["style", "references"]).reset_index([0, 1]).reset_index(drop=True)

@@ -15,6 +15,7 @@ import pandas as pd
 from ..data.examples import Examples, split_examples
 from ..data.text import words
 from ..metrics.result import Scores
+from ..metrics.seeds import Seeds, each_seed
 from ..metrics.significance import compare
 
 # %% ../../nbs/study/breakdowns.ipynb #5a08eafe
@@ -42,17 +43,21 @@ def describe_posts(prepared: pd.DataFrame, split: str = "test") -> pd.DataFrame:
     return pd.DataFrame(table, examples.posts["id"])
 
 # %% ../../nbs/study/breakdowns.ipynb #c89c8e91
-def part_of(scores: Scores, chosen: np.ndarray, metric: str) -> Scores:
+def part_of(scores: Scores, ids: pd.Index, metric: str) -> Scores:
+    chosen = scores.per_item.index.isin(ids)
     measure = scores.measures[metric]
     part = replace(measure, statistics=measure.statistics[chosen])
     return Scores({}, scores.per_item[chosen], {}).including({metric: part})
 
 
-def breakdown(systems: Mapping[str, Scores], classes: pd.DataFrame, metric: str = "cider") -> pd.DataFrame:
+def breakdown(systems: Mapping[str, Seeds], classes: pd.DataFrame, metric: str = "cider") -> pd.DataFrame:
     "`compare` within each class that has posts."
     tables = []
     for by, column in classes.items():
         for name, members in column.groupby(column, observed=True):
-            parts = {system: part_of(s, s.per_item.index.isin(members.index), metric) for system, s in systems.items()}
+            parts = {
+                system: [part_of(scores, members.index, metric) for scores in each_seed(seeds)]
+                for system, seeds in systems.items()
+            }
             tables.append(compare(parts).assign(by=by, part=name, posts=len(members)))
     return pd.concat(tables, ignore_index=True)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['personal_requests', 'tuning_table', 'system_note', 'with_notes', 'caption_facts', 'training_facts', 'plain_scores',
-           'facts_table', 'PersonalComparison']
+           'cider_by_seed', 'facts_table', 'truth_and_voice', 'TunedSystems', 'PersonalComparison']
 
 # %% ../../nbs/study/personal.ipynb #65d54dae
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,9 @@ import numpy as np
 import pandas as pd
 
 from ..data.text import Vocabulary, words
+from ..metrics.context import DEFAULT_JUDGE
 from ..metrics.extras import with_available_extras
+from ..metrics.overlap import METRICS
 from ..metrics.result import Scores
 from ..metrics.significance import compare
 from ..runs.captioner import Captioner
@@ -25,6 +27,7 @@ from .datasets import Dataset
 from .study import Study, as_prepared
 from .sweeps import Request
 from .tuning import Tuned, requests_of, tune
+from .weighing import TRUE, quietly, true_scores, with_words_alone
 
 # %% ../../nbs/study/personal.ipynb #29356d6f
 def personal_requests(systems: Sequence[str]) -> dict[str, list[Request]]:
@@ -52,7 +55,7 @@ def system_note(runs: Sequence[Captioner]) -> str:
 
 
 def with_notes(table: pd.DataFrame, systems: Mapping[str, Sequence[Captioner]]) -> pd.DataFrame:
-    notes = table["system"].map({name: system_note(runs) for name, runs in systems.items()})
+    notes = table["system"].map({name: system_note(runs) for name, runs in systems.items()}).fillna("")
     own = table["note"].fillna("") if "note" in table else [""] * len(table)
     return table.assign(note=["; ".join(filter(None, both)) for both in zip(notes, own)])
 
@@ -75,9 +78,13 @@ def training_facts(captioner: Captioner) -> dict[str, float]:
     return {"learning_rate": captioner.settings["learning_rate"], "epochs": len(losses), "kept_epoch": kept}
 
 # %% ../../nbs/study/personal.ipynb #0902a75b
-def plain_scores(results: Results) -> dict[str, Scores]:
-    "Each system's one block."
+def plain_scores(results: Results) -> dict[str, list[Scores]]:
+    "Each system's one block, for each seed."
     return {name: blocks[PLAIN] for name, blocks in over_seeds(results).items()}
+
+
+def cider_by_seed(seeds: Sequence[Scores]) -> pd.Series:
+    return pd.Series([scores.corpus["cider"] for scores in seeds])
 
 
 def facts_table(comparison: Comparison, prepared: pd.DataFrame) -> pd.DataFrame:
@@ -85,33 +92,35 @@ def facts_table(comparison: Comparison, prepared: pd.DataFrame) -> pd.DataFrame:
     vocabulary = Vocabulary.fit(prepared["caption"][prepared["split"] == "train"])
     shuffled = plain_scores(comparison.scored(metrics="cider", shuffle_images=True))
     rows = {}
-    for name, scores in plain_scores(comparison.results).items():
-        by_seed = pd.Series([each.corpus["cider"] for key, each in comparison.results.items() if key.system == name])
-        checks = {"cider_shuffled_images": shuffled[name].corpus["cider"], "cider_seed_deviation": by_seed.std()}
-        rows[name] = caption_facts(scores, vocabulary) | checks | training_facts(comparison.runs[name][0])
+    for name, seeds in plain_scores(comparison.results).items():
+        checks = {
+            "cider_shuffled_images": cider_by_seed(shuffled[name]).mean(),
+            "cider_seed_deviation": cider_by_seed(seeds).std(),
+        }
+        rows[name] = caption_facts(seeds[0], vocabulary) | checks | training_facts(comparison.runs[name][0])
     return pd.DataFrame(rows).T.rename_axis("system")
 
-# %% ../../nbs/study/personal.ipynb #71ff4e9f
-class PersonalComparison(Comparison):
-    "`tuned`, `captioners` and `scores` by system. `unavailable` says why a metric is missing."
+# %% ../../nbs/study/personal.ipynb #06fa80fe
+def truth_and_voice(dataset: Dataset, judge: str = "") -> list[str]:
+    truth = ["image_rank", "image_top1"] if judge or dataset.name != "synthetic" else []
+    return [*truth, "invented", "copied", "detectable", "authorship"]
 
-    def __init__(self, study: Study, dataset: Dataset, systems: Sequence[str] = (), seeds: int = 1) -> None:
+# %% ../../nbs/study/personal.ipynb #71ff4e9f
+class TunedSystems(Comparison):
+    "`tuned` and `captioners` by system. The `prepared` posts are those that the first of them kept."
+
+    def __init__(
+        self, study: Study, dataset: Dataset, systems: Sequence[str], seeds: int, ready: Mapping[str, Captioner]
+    ) -> None:
         self.dataset = dataset
         self.requests = personal_requests(systems)
         self.tuned = {name: tune(study, dataset, own, seeds) for name, own in self.requests.items()}
         self.captioners = {name: tuned.captioners[0] for name, tuned in self.tuned.items()}
         self.prepared = as_prepared(dataset, next(iter(self.captioners.values())))
-        super().__init__({name: tuned.captioners for name, tuned in self.tuned.items()}, dataset.posts, "test", False)
-        self.unavailable: dict[str, str] = {}
-        if not study.smoke:
-            extended, self.unavailable = with_available_extras(list(self.results.values()))
-            self.results = dict(zip(self.results, extended))
-        self.scores = plain_scores(self.results)
+        runs = {name: tuned.captioners for name, tuned in self.tuned.items()}
+        super().__init__({**ready, **runs}, dataset.posts, "test", False)
 
-    def score(self, captioner: Captioner, **options: Any) -> Blocks:
-        return {PLAIN: evaluate(captioner, self.posts, self.split, **options)}
-
-    def rescored(self, **options: Any) -> dict[str, Scores]:
+    def rescored(self, **options: Any) -> dict[str, list[Scores]]:
         "Each system's CIDEr-D, with other options to `evaluate`."
         return plain_scores(self.scored(metrics="cider", **options))
 
@@ -121,7 +130,41 @@ class PersonalComparison(Comparison):
     def tuning(self) -> pd.DataFrame:
         return tuning_table(self.requests, self.tuned)
 
+# %% ../../nbs/study/personal.ipynb #c3b83440
+class PersonalComparison(TunedSystems):
+    "`scores` has each system's results, one for each seed. `unavailable` says why an n-gram metric is missing."
+
+    def __init__(
+        self,
+        study: Study,
+        dataset: Dataset,
+        systems: Sequence[str] = (),
+        seeds: int = 1,
+        further: Sequence[str] = (),
+        judge: str = "",
+        ready: Mapping[str, Captioner] | None = None,
+    ) -> None:
+        self.further = further
+        self.options: dict[str, Any] = {"judge": judge or DEFAULT_JUDGE, "cache": study.cache}
+        super().__init__(study, dataset, systems, seeds, ready or {})
+        self.unavailable: dict[str, str] = {}
+        if not study.smoke:
+            extended, self.unavailable = with_available_extras(list(self.results.values()))
+            self.results = dict(zip(self.results, extended))
+        self.scores = plain_scores(self.results)
+
+    def score(self, captioner: Captioner, **options: Any) -> Blocks:
+        options = {"metrics": [*METRICS, *self.further]} | self.options | options
+        with quietly():
+            return {PLAIN: with_words_alone(evaluate(captioner, self.posts, self.split, **options))}
+
     def table(self, *more: pd.DataFrame) -> pd.DataFrame:
-        "The scores with their differences from the first system, then any `more` tidy rows, all with their notes."
-        table = pd.concat([compare(self.scores), *more], ignore_index=True).dropna(subset="value")
+        "The scores with their differences from the first system, the true captions', then any `more` tidy rows."
+        tables = [compare(self.scores)]
+        if self.further:
+            with quietly():
+                true = true_scores(next(iter(self.results.values())), self.prepared, self.further, **self.options)
+            tables.append(true.table().assign(system=TRUE))
+        table = pd.concat([*tables, *(rows.dropna(subset="value") for rows in more)], ignore_index=True)
+        table = table[~table["metric"].str.endswith("_true")]  # the true captions have rows of their own
         return with_notes(table.assign(dataset=self.dataset.name, source="measured"), self.runs)

@@ -23,13 +23,13 @@ from ..core.workspace import typed_path, workspace
 from ..data.splits import filter_and_split
 from ..models.registry import find_model
 from ..report.plots import save_figure
-from ..report.tables import write_results
+from ..report.tables import read_results, write_results
 from ..runs.captioner import Captioner
 from ..runs.defaults import resolve
 from ..runs.folder import FREE, RunFolder
 from ..runs.pipeline import ManyDropped, train
 from .datasets import Dataset, Shelf
-from .demo import synthetic_settings
+from .demo import dataset_settings
 from captionkit.study.parameters import (
     check_parameters,
     declared_defaults,
@@ -51,9 +51,6 @@ def by_dataset(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat([table.assign(dataset=name) for name, table in tables.items()], ignore_index=True)
 
 # %% ../../nbs/study/study.ipynb #fb3ee932
-OURS = {"div400", "fsa", "photogrammar", "blog", "synthetic"}  # the manual counts what these lose
-
-
 class Folders(Shelf):
     "A notebook's data, runs, feature cache and figures. `changed` says whether any parameter is not its default."
 
@@ -83,6 +80,13 @@ class Folders(Shelf):
             save_figure(figure, self.figures / f"{name}.png")
         return figure
 
+    def joined(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
+        "Another notebook's saved table, if it is there, with `table` in place of its rows for the same systems."
+        path = self.figures / f"{name}.csv"
+        saved = read_results(path) if path.exists() else table[:0]
+        old, new = (pd.MultiIndex.from_frame(rows[["dataset", "system"]]) for rows in (saved, table))
+        return pd.concat([saved[~old.isin(new)], table], ignore_index=True)
+
 # %% ../../nbs/study/study.ipynb #79e31969
 def digest(value: Any) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:8]
@@ -106,6 +110,9 @@ def run_path(runs: Path, dataset: Dataset, model: str, profile: str, settings: d
         return path
     return path.with_name(f"{path.name}-{digest(sorted(wanted.items()))}")
 
+# %% ../../nbs/study/study.ipynb #11ebe7c4
+OURS = {"div400", "fsa", "photogrammar", "blog", "synthetic"}
+
 # %% ../../nbs/study/study.ipynb #0a8380cb
 class Study(Folders):
     "Call as `Study(globals())`, in the first cell after the parameters."
@@ -125,9 +132,7 @@ class Study(Folders):
 
     def train(self, dataset: Dataset, model: str, out: str = "", **settings: Any) -> Captioner:
         "Train into a folder named for the request, so that a finished run is reused and a killed one resumes."
-        settings = settings | self.settings
-        if dataset.name == "synthetic":
-            settings = synthetic_settings(self.profile) | settings
+        settings = dataset_settings(self.profile, dataset.name) | settings | self.settings
         folder = out or run_path(self.runs, dataset, model, self.profile, settings)
         settings = {"share_factual": self.cache / "factual"} | settings
         places: dict[str, Any] = {"out": folder, "features": dataset.features, "cache": self.cache}

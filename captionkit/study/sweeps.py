@@ -30,7 +30,7 @@ from ..core.settings import check_names, parse_assignments, parse_shard
 from ..core.workspace import workspace
 from ..report.tables import read_results, write_results
 from ..runs.defaults import resolve
-from .demo import synthetic_settings
+from .demo import dataset_settings
 from .parameters import assignments
 
 log = logging.getLogger("captionkit")
@@ -74,7 +74,7 @@ def resolved(parameters: Mapping[str, str], settings: Mapping[str, str]) -> str:
     "Every setting of the run that a notebook makes from these, on real posts and on synthetic ones."
     profile = parameters.get("profile", "cpu")
     try:
-        layers = [{}, synthetic_settings(profile)]
+        layers = [dataset_settings(profile, name) for name in (parameters.get("dataset", ""), "synthetic")]
         return repr([resolve(parameters.get("model", "mhtn"), profile, layer | dict(settings)) for layer in layers])
     except ValueError:
         return repr(workspace().profiles.get(profile))
