@@ -71,7 +71,7 @@ def top_costs(job: Job, device: torch.device) -> Rows:
         job()
     clock = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
     times = {event.key: getattr(event, clock) for event in profile.key_averages() if event.device_type.name == "CPU"}
-    total = sum(times.values()) or np.nan  # some cards do not let a profiler see them
+    total = sum(times.values()) or np.nan  # some GPUs do not let a profiler see them
     return [spread("time_share", times[name] / total, part=name) for name in sorted(times, key=lambda n: -times[n])[:8]]
 
 # %% ../../nbs/benchmarks/mhtn.ipynb #2432b25c
