@@ -57,8 +57,8 @@ figures: $(READY)  ## Rerun every experiment in place; needs the data sets of da
 	done
 	$(BIN)/nbdev-clean
 
-# By default in place, on our three data sets. With any of these variables, everything goes to OUT.
-study: $(READY)  ## The MHTN paper's study, resumably: [POSTS=posts.csv] [FEATURES=features.npz] [PROFILE=paper] [OUT=folder]
+# By default in place, on our data sets. With any of these variables, everything goes to OUT.
+study: $(READY)  ## The MHTN paper's experiments, resumably: [POSTS=posts.csv] [FEATURES=features.npz] [PROFILE=paper] [OUT=folder]
 	set -e; out=nbs/experiments; \
 	if [ -n "$$POSTS$$FEATURES$$PROFILE$$OUT" ]; then out=$${OUT:-data/runs/study}; mkdir -p "$$out"; set -- -r figures "$$out"; fi; \
 	for name in 05_compare_personal 11_ablate_mhtn 12_vary_history 13_inspect_mhtn; do \
