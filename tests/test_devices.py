@@ -27,7 +27,7 @@ from captionkit.models.neural import NeuralModel, known_words
 
 CPU = BenchmarkSettings(profile="smoke", device="cpu")
 STAGES = pytest.mark.parametrize("model, stage", [("mhtn", 0), ("sflstm", 0), ("sflstm", 1)])
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def workload(model, bench, folder):

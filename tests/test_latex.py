@@ -112,8 +112,14 @@ def test_side_by_side_keeps_a_row_whole_and_shows_the_mark():
 
 
 def test_a_note_on_whole_rows_stays_a_label():
-    wide = side_by_side(read_results(ROOT / "figures/personal_comparison.csv"))
-    assert wide.index.names == ["dataset", "note", "system"] and "notes" not in wide
+    table = comparison(["a", "b"], ["bleu4", "cider"], note=["approximation", "approximation", "", ""])
+    wide = side_by_side(table)
+    assert wide.index.names == ["note", "system"] and "notes" not in wide
+
+
+def test_our_comparison_has_one_row_for_each_system_on_each_set():
+    table = read_results(ROOT / "figures/personal_comparison.csv")
+    assert sorted(side_by_side(table).index) == sorted(set(zip(table["dataset"], table["system"])))
 
 
 @pytest.mark.slow
