@@ -68,7 +68,8 @@ def reference() -> str:
 
 # %% ../../nbs/cli/site.ipynb #df0017fa
 def quarto_settings(folder: Path) -> dict[str, Any]:
-    rows = re.findall(r"(?m)^\| \[(.+?)\]\(((?:nbs/docs|data)/[\w-]+\.md)\)", (folder / "index.md").read_text("utf-8"))
+    manual = (folder / "index.md").read_text("utf-8").partition("\n## The manual\n")[2]
+    rows = re.findall(r"(?m)^\| \[(.+?)\]\(((?:nbs/docs|data)/[\w-]+\.md)\)", manual)
     code = [f"nbs/{path.name}" for path in sorted((folder / "nbs").iterdir()) if any(path.glob("*.ipynb"))]
     contents = [
         {"text": "Start", "href": "index.md"},
@@ -78,7 +79,7 @@ def quarto_settings(folder: Path) -> dict[str, Any]:
         {"section": "Notebooks", "contents": [{"section": name[4:], "contents": f"{name}/**"} for name in code]},
     ]
     pages = [path.relative_to(folder).as_posix() for path in [*folder.rglob("*.md"), *folder.rglob("*.ipynb")]]
-    html = {"toc": True, "html-math-method": "mathml", "code-overflow": "wrap"}
+    html = {"toc": True, "html-math-method": "mathml", "code-overflow": "wrap", "tbl-colwidths": False}
     return {
         "project": {"type": "website", "render": sorted(pages), "resources": ["figures/*"]},
         "website": {"title": "captionkit", "sidebar": {"search": True, "collapse-level": 1, "contents": contents}},
