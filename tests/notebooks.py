@@ -64,11 +64,11 @@ def benchmark_once(folder, **settings):
     return pd.read_parquet(path)
 
 
-def promised_files(name):
+def promised_files(name, former=None):
     "What the manual says that a notebook writes: each name, with the suffixes that it is committed with."
     manual = (ROOT / "nbs/docs/experiments.md").read_text(encoding="utf-8")
     row = "".join(re.findall(rf"^\| \[{name}\].*", manual, re.MULTILINE))
-    stems = re.findall(r"`([\w*]+)`", row)
+    stems = [(former or {}).get(stem, stem) for stem in re.findall(r"`([\w*]+)`", row)]
     committed = {stem: {path.suffix for path in ROOT.glob(f"figures/{stem}.*")} for stem in stems}
     return [stem + suffix for stem in stems for suffix in committed[stem] or [".csv"]]
 
@@ -91,7 +91,7 @@ def check_figure(path):
         assert image.convert("RGB").convert("HSV").getchannel("S").getextrema()[1] > 100, path.name
 
 
-def check_experiment(name, cells, runs, out, excused=()):
+def check_experiment(name, cells, runs, out, former=None):
     "Run an experiment at the smoke profile. It must write what it promises, and no setting may raise an alarm."
     declared = assignments(cells[0])
     parameters = {"figures": str(out)} if "figures" in declared else {"results": str(out / "scores.csv")}
@@ -103,7 +103,7 @@ def check_experiment(name, cells, runs, out, excused=()):
         patch("captionkit.benchmarks.suite.benchmark", partial(benchmark_once, session)),
     ):
         run_notebook(cells, profile="smoke", runs=str(runs), **parameters)
-    assert [file for file in promised_files(name) if file not in excused and not any(out.glob(file))] == []
+    assert [file for file in promised_files(name, former) if not any(out.glob(file))] == []
     assert any(out.glob("*.csv"))
     for path in out.glob("*.csv"):
         check_table(path)

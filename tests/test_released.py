@@ -77,8 +77,8 @@ def test_only_a_module_s_name_may_differ_unnoticed(cells, same):
 def test_a_released_experiment_that_differs_from_today_s_still_runs(name, tmp_path, tmp_path_factory, monkeypatch):
     skip_if_unchanged(name)
     monkeypatch.chdir(tmp_path)
-    newer = ["voice_styled.csv"]  # the released notebook has these rows in styled_comparison.csv
-    check_experiment((ROOT / name).stem, RELEASED[name], shared_runs(tmp_path_factory), tmp_path / "out", newer)
+    former = {"voice_styled": "styled_comparison"}  # where the released notebook writes those rows
+    check_experiment((ROOT / name).stem, RELEASED[name], shared_runs(tmp_path_factory), tmp_path / "out", former)
 
 
 @pytest.mark.slow
