@@ -3396,6 +3396,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'captionkit/study/personal.py'),
                                            'captionkit.study.personal.facts_table': ( 'study/personal.html#facts_table',
                                                                                       'captionkit/study/personal.py'),
+                                           'captionkit.study.personal.join_comparison': ( 'study/personal.html#join_comparison',
+                                                                                          'captionkit/study/personal.py'),
                                            'captionkit.study.personal.personal_requests': ( 'study/personal.html#personal_requests',
                                                                                             'captionkit/study/personal.py'),
                                            'captionkit.study.personal.plain_scores': ( 'study/personal.html#plain_scores',

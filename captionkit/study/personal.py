@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['personal_requests', 'tuning_table', 'system_note', 'with_notes', 'caption_facts', 'training_facts', 'plain_scores',
-           'cider_by_seed', 'facts_table', 'truth_and_voice', 'TunedSystems', 'PersonalComparison']
+           'cider_by_seed', 'facts_table', 'truth_and_voice', 'TunedSystems', 'PersonalComparison', 'join_comparison']
 
 # %% ../../nbs/study/personal.ipynb #65d54dae
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from ..data.text import Vocabulary, words
 from ..metrics.context import DEFAULT_JUDGE
@@ -19,10 +20,11 @@ from ..metrics.extras import with_available_extras
 from ..metrics.overlap import METRICS
 from ..metrics.result import Scores
 from ..metrics.significance import compare
+from ..report.plots import plot_intervals
 from ..runs.captioner import Captioner
 from ..runs.evaluation import evaluate
 from .blocks import PLAIN, Blocks
-from .comparison import Comparison, Results, over_seeds
+from .comparison import Comparison, Results, Systems, over_seeds
 from .datasets import Dataset
 from .study import Study, as_prepared
 from .sweeps import Request
@@ -107,18 +109,16 @@ def truth_and_voice(dataset: Dataset, judge: str = "") -> list[str]:
 
 # %% ../../nbs/study/personal.ipynb #71ff4e9f
 class TunedSystems(Comparison):
-    "`tuned` and `captioners` by system. The `prepared` posts are those that the first of them kept."
+    "`tuned` and `captioners` by system. The `prepared` posts are those that the first system kept."
 
-    def __init__(
-        self, study: Study, dataset: Dataset, systems: Sequence[str], seeds: int, ready: Mapping[str, Captioner]
-    ) -> None:
+    def __init__(self, study: Study, dataset: Dataset, systems: Sequence[str], seeds: int, ready: Systems) -> None:
         self.dataset = dataset
-        self.requests = personal_requests(systems)
+        self.requests = {name: own for name, own in personal_requests(systems).items() if name not in ready}
         self.tuned = {name: tune(study, dataset, own, seeds) for name, own in self.requests.items()}
         self.captioners = {name: tuned.captioners[0] for name, tuned in self.tuned.items()}
-        self.prepared = as_prepared(dataset, next(iter(self.captioners.values())))
         runs = {name: tuned.captioners for name, tuned in self.tuned.items()}
         super().__init__({**ready, **runs}, dataset.posts, "test", False)
+        self.prepared = as_prepared(dataset, next(iter(self.runs.values()))[0])
 
     def rescored(self, **options: Any) -> dict[str, list[Scores]]:
         "Each system's CIDEr-D, with other options to `evaluate`."
@@ -142,7 +142,7 @@ class PersonalComparison(TunedSystems):
         seeds: int = 1,
         further: Sequence[str] = (),
         judge: str = "",
-        ready: Mapping[str, Captioner] | None = None,
+        ready: Systems | None = None,
     ) -> None:
         self.further = further
         self.options: dict[str, Any] = {"judge": judge or DEFAULT_JUDGE, "cache": study.cache}
@@ -168,3 +168,9 @@ class PersonalComparison(TunedSystems):
         table = pd.concat([*tables, *(rows.dropna(subset="value") for rows in more)], ignore_index=True)
         table = table[~table["metric"].str.endswith("_true")]  # the true captions have rows of their own
         return with_notes(table.assign(dataset=self.dataset.name, source="measured"), self.runs)
+
+# %% ../../nbs/study/personal.ipynb #60193f0f
+def join_comparison(study: Study, rows: pd.DataFrame) -> Figure | None:
+    table = study.joined("personal_comparison", rows)
+    shown = table.query("source == 'measured' and metric == 'cider'").dropna(subset="value")
+    return study.save("personal_comparison", table, plot_intervals(shown, "CIDEr-D on the test split", columns=2))
