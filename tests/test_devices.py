@@ -27,7 +27,7 @@ from captionkit.models.neural import NeuralModel, known_words
 
 CPU = BenchmarkSettings(profile="smoke", device="cpu")
 STAGES = pytest.mark.parametrize("model, stage", [("mhtn", 0), ("sflstm", 0), ("sflstm", 1)])
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def workload(model, bench, folder):
@@ -130,7 +130,7 @@ def test_a_launchers_fp16_and_accumulation_change_no_weight(tmp_path):
     torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize(
     "model, changes", [("show_tell", {}), ("stylenet", {}), ("mhtn", {"short_term_encoder": "rnn"})], ids=str
 )
@@ -148,7 +148,7 @@ def test_no_lstm_runs_in_fp16_under_bf16(model, changes, tmp_path):
     assert set(types) == {torch.float32}
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.filterwarnings("ignore::captionkit.core.settings.NoEffect")
 def test_every_model_trains_on_a_card_and_captions_alike_on_the_cpu(name, posts, styled, tmp_path):
@@ -161,7 +161,7 @@ def test_every_model_trains_on_a_card_and_captions_alike_on_the_cpu(name, posts,
         assert sum(ours == theirs for ours, theirs in pairs) >= 8
 
 
-@needs_card
+@needs_gpu
 @STAGES
 def test_a_card_gives_the_loss_and_gradients_of_the_cpu(model, stage, tmp_path):
     results = []
@@ -173,7 +173,7 @@ def test_a_card_gives_the_loss_and_gradients_of_the_cpu(model, stage, tmp_path):
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)  # cuDNN's LSTM may use TF32
 
 
-@needs_card
+@needs_gpu
 @STAGES
 def test_a_step_never_waits_for_the_card(model, stage, tmp_path):
     work = workload(model, replace(CPU, device="cuda"), tmp_path)
@@ -189,7 +189,7 @@ def test_a_step_never_waits_for_the_card(model, stage, tmp_path):
     assert not weights.equal(before)
 
 
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_run_from_a_card_captions_alike_on_the_cpu(posts, tmp_path, compiled):
     on_card = ck.train(posts, out=tmp_path, profile="smoke", epochs=8, device="cuda", compile=compiled)
