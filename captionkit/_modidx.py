@@ -3410,6 +3410,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'captionkit/study/personal.py'),
                                            'captionkit.study.personal.tuning_table': ( 'study/personal.html#tuning_table',
                                                                                        'captionkit/study/personal.py'),
+                                           'captionkit.study.personal.unavailable_vlm': ( 'study/personal.html#unavailable_vlm',
+                                                                                          'captionkit/study/personal.py'),
                                            'captionkit.study.personal.with_notes': ( 'study/personal.html#with_notes',
                                                                                      'captionkit/study/personal.py')},
             'captionkit.study.probes': { 'captionkit.study.probes.follows_event': ( 'study/probes.html#follows_event',

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['personal_requests', 'tuning_table', 'system_note', 'with_notes', 'caption_facts', 'training_facts', 'plain_scores',
-           'cider_by_seed', 'facts_table', 'truth_and_voice', 'TunedSystems', 'PersonalComparison', 'join_comparison']
+           'cider_by_seed', 'facts_table', 'truth_and_voice', 'TunedSystems', 'PersonalComparison', 'unavailable_vlm',
+           'join_comparison']
 
 # %% ../../nbs/study/personal.ipynb #65d54dae
 from collections.abc import Mapping, Sequence
@@ -169,8 +170,15 @@ class PersonalComparison(TunedSystems):
         table = table[~table["metric"].str.endswith("_true")]  # the true captions have rows of their own
         return with_notes(table.assign(dataset=self.dataset.name, source="measured"), self.runs)
 
-# %% ../../nbs/study/personal.ipynb #60193f0f
+# %% ../../nbs/study/personal.ipynb #9d6792a6
+def unavailable_vlm(table: pd.DataFrame) -> pd.DataFrame:
+    blind = table["dataset"][table["metric"].eq("image_rank") & table["value"].isna()].unique()
+    rows = pd.MultiIndex.from_product([blind, ["vlm", "vlm_prompted"]], names=["dataset", "system"])
+    return rows.to_frame(index=False).assign(metric="cider", source="measured", note="unavailable: it needs pixels")
+
+
 def join_comparison(study: Study, rows: pd.DataFrame) -> Figure | None:
-    table = study.joined("personal_comparison", rows)
+    name = "personal_comparison"
+    table = study.joined(name, pd.concat([rows, unavailable_vlm(study.joined(name, rows))]))
     shown = table.query("source == 'measured' and metric == 'cider'").dropna(subset="value")
-    return study.save("personal_comparison", table, plot_intervals(shown, "CIDEr-D on the test split", columns=2))
+    return study.save(name, table, plot_intervals(shown, "CIDEr-D on the test split", columns=2))
