@@ -35,7 +35,8 @@ def read_results(path: Path) -> pd.DataFrame:
     if missing := [name for name in TIDY if name not in table]:
         raise ValueError(f"{path} is not a tidy result table: it has no {missing[0]!r} column. Give one from figures/.")
     table = table.replace(r"^'(?=[=+\-@\t\r])", "", regex=True)
-    return table.astype(dict.fromkeys(["value", "low", "high"], float))
+    numbers = table.columns.intersection(["value", "low", "high", "difference", "difference_low", "difference_high"])
+    return table.astype(dict.fromkeys(numbers, float))
 
 # %% ../../nbs/report/tables.ipynb #f90ebdf7
 def row_labels(table: pd.DataFrame) -> list[str]:
