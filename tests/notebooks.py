@@ -102,10 +102,11 @@ def check_experiment(name, cells, runs, out, former=None):
         warnings.catch_warnings(action="error", category=NoEffect),
         patch("captionkit.benchmarks.suite.benchmark", partial(benchmark_once, session)),
     ):
-        run_notebook(cells, profile="smoke", runs=str(runs), **parameters)
+        variables = run_notebook(cells, profile="smoke", runs=str(runs), **parameters)
     assert [file for file in promised_files(name, former) if not any(out.glob(file))] == []
     assert any(out.glob("*.csv"))
     for path in out.glob("*.csv"):
         check_table(path)
     for path in out.glob("*.png"):
         check_figure(path)
+    return variables

@@ -43,12 +43,32 @@ def train_notebook(runs, **parameters):
     return run_notebook(code_cells(TRAIN), profile="smoke", runs=str(runs), **parameters)
 
 
+def every_system_keeps_the_repeated_posts(variables):
+    "Or a paired comparison on one person's table would meet different test posts."
+    runs = variables["personal"].runs
+    assert {run.settings["drop_duplicates"] for own in runs.values() for run in own} == {False}
+
+
+def no_styled_score_stands_without_its_style(variables):
+    by_block = variables["measured"].groupby(["system", "style", "references"]).metric.agg(set)
+    assert all("style_accuracy" in metrics for metrics in by_block)
+    assert variables["claims"][["style_accuracy", "rival_style_accuracy"]].notna().all(axis=None)
+
+
+OWN_CHECKS = {
+    "07_compare_styled": no_styled_score_stands_without_its_style,
+    "25_test_vlm": every_system_keeps_the_repeated_posts,
+}
+
+
 @pytest.mark.slow
 @each_experiment
 def test_an_experiment_writes_its_tables_and_figures_from_any_folder(notebook, runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    check_experiment(notebook.stem, code_cells(notebook), runs, tmp_path / "out")
+    variables = check_experiment(notebook.stem, code_cells(notebook), runs, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    if notebook.stem in OWN_CHECKS:
+        OWN_CHECKS[notebook.stem](variables)
 
 
 def test_the_manual_s_promises_are_read():

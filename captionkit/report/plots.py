@@ -123,13 +123,16 @@ def plot_curves(table: pd.DataFrame, setting: str, xlabel: str, ylabel: str) -> 
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
-# %% ../../nbs/report/plots.ipynb #afd3f963
+# %% ../../nbs/report/plots.ipynb #21841c69
 def plot_blocks(table: pd.DataFrame) -> Figure:
-    "The CIDEr-D of a styled comparison, with a panel for each style and its references."
-    cider = table.query("metric == 'cider' and system != 'captionbot'")
+    "A styled comparison, with a row of panels for each style."
+    cider = table.query("metric == 'cider' and system not in ['captionbot', 'human']")
+    cider = cider.assign(block=cider["style"] + ": CIDEr-D on " + cider["references"] + " references")
+    shares = table.query("metric == 'style_accuracy' and style == references")
+    shares = shares.assign(block=shares["style"] + ": style_accuracy")
+    shown = pd.concat([shares, cider]).sort_values("style", kind="stable")
     name = cider["dataset"][cider["source"] == "measured"].iloc[0]
-    shown = cider.assign(block=name + ": " + cider["style"] + " on " + cider["references"] + " references")
-    return plot_intervals(shown.sort_values("block", kind="stable"), "test CIDEr-D", "block", "source", columns=2)
+    return plot_intervals(shown, f"{name}, test split", "block", "source", columns=3 if len(shares) else 2)
 
 # %% ../../nbs/report/plots.ipynb #3d0266e0
 def plot_strength(table: pd.DataFrame) -> Figure:

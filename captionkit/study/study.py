@@ -130,6 +130,12 @@ class Study(Folders):
         other.profile = self.profile if self.smoke else profile
         return other
 
+    def having(self, **settings: Any) -> Self:
+        "The same study, with these settings for every run. The notebook's own `settings` still win."
+        other = copy(self)
+        other.settings = settings | self.settings
+        return other
+
     def train(self, dataset: Dataset, model: str, out: str = "", **settings: Any) -> Captioner:
         "Train into a folder named for the request, so that a finished run is reused and a killed one resumes."
         settings = dataset_settings(self.profile, dataset.name) | settings | self.settings
