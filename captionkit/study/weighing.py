@@ -18,7 +18,9 @@ import pandas as pd
 from ..data.posts import column, file_names
 from ..data.splits import in_time_order
 from ..data.text import join_words, words
+from ..metrics.extras import EXTRAS
 from ..metrics.measures import Measure
+from ..metrics.overlap import METRICS
 from ..metrics.result import Scores
 from ..metrics.scores import score
 from ..runs.captioner import Captioner
@@ -70,7 +72,7 @@ def stand_ins(items: pd.DataFrame, posts: pd.DataFrame) -> pd.Series:
 
 # %% ../../nbs/study/weighing.ipynb #0672fe90
 TRUE = "true captions"
-NEED_REFERENCES = ("cider", "invented", "detectable")
+NEED_REFERENCES = (*METRICS, *EXTRAS, "invented", "detectable")
 
 
 def true_scores(like: Scores, posts: pd.DataFrame, metrics: Sequence[str], **options: Any) -> Scores:
