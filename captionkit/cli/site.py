@@ -79,7 +79,8 @@ def quarto_settings(folder: Path) -> dict[str, Any]:
         {"section": "Notebooks", "contents": [{"section": name[4:], "contents": f"{name}/**"} for name in code]},
     ]
     pages = [path.relative_to(folder).as_posix() for path in [*folder.rglob("*.md"), *folder.rglob("*.ipynb")]]
-    html = {"toc": True, "html-math-method": "mathml", "code-overflow": "wrap", "tbl-colwidths": False}
+    html: dict[str, Any] = {"toc": True, "html-math-method": "mathml", "code-overflow": "wrap", "tbl-colwidths": False}
+    html["include-in-header"] = {"text": "<style>main table { display: block; overflow-x: auto }</style>"}
     return {
         "project": {"type": "website", "render": sorted(pages), "resources": ["figures/*"]},
         "website": {"title": "captionkit", "sidebar": {"search": True, "collapse-level": 1, "contents": contents}},
