@@ -3462,6 +3462,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'captionkit.study.study.as_prepared': ('study/study.html#as_prepared', 'captionkit/study/study.py'),
                                         'captionkit.study.study.by_dataset': ('study/study.html#by_dataset', 'captionkit/study/study.py'),
                                         'captionkit.study.study.digest': ('study/study.html#digest', 'captionkit/study/study.py'),
+                                        'captionkit.study.study.expecting_drops': ( 'study/study.html#expecting_drops',
+                                                                                    'captionkit/study/study.py'),
                                         'captionkit.study.study.listed': ('study/study.html#listed', 'captionkit/study/study.py'),
                                         'captionkit.study.study.run_name': ('study/study.html#run_name', 'captionkit/study/study.py'),
                                         'captionkit.study.study.run_path': ('study/study.html#run_path', 'captionkit/study/study.py')},

@@ -123,6 +123,7 @@ styled styled stylenet flickrstyle-stylenet-22101363
 styled styled finetuned flickrstyle-finetuned-22101363
 study voice_styled voice_loose flickrstyle-voice-a93c24e1
 """
+FIRST_EPOCHS = {"study": {"epochs": 15}, "styled": {"epochs": 100}}
 
 
 @pytest.mark.parametrize("row", RUN_NAMES.strip().splitlines())
@@ -132,7 +133,7 @@ def test_a_released_run_is_found_by_its_own_settings_and_by_no_others(row, tmp_p
     monkeypatch.setattr("captionkit.study.study.train", lambda posts, model, out, **_: out.name)
     dataset = Dataset(name.partition("-")[0], pd.DataFrame({"id": ["a", "b"]}))
     request = Sweep(sweep).requests()[system][0]
-    first = first_values(request["model"]) | ({"epochs": 15} if profile == "study" else {})
+    first = first_values(request["model"]) | FIRST_EPOCHS.get(profile, {})
     if dataset.name == "synthetic":
         first = {key: value for key, value in first.items() if key not in ("epochs", "monitor")}
     study = study_at(profile, tmp_path, settings="tracker=tensorboard")
