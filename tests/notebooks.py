@@ -55,12 +55,12 @@ def shared_runs(tmp_path_factory):
     return tmp_path_factory.getbasetemp() / "experiment runs"
 
 
-def benchmark_once(folder, **settings):
+def benchmark_once(folder, names=(), **settings):
     "Today's notebook and the released one ask for the same benchmarks, so the second to ask reads the first's table."
-    path = folder / f"benchmarks-{digest(settings)}.parquet"
+    path = folder / f"benchmarks-{digest([*names, settings])}.parquet"
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            benchmark(**settings).to_parquet(path)
+            benchmark(names, **settings).to_parquet(path)
     return pd.read_parquet(path)
 
 

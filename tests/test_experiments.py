@@ -1,6 +1,7 @@
 """The experiment notebooks at the smoke profile, and the study code that they share."""
 
 import json
+import shutil
 import warnings
 from dataclasses import replace
 
@@ -69,6 +70,18 @@ def test_an_experiment_writes_its_tables_and_figures_from_any_folder(notebook, r
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     if notebook.stem in OWN_CHECKS:
         OWN_CHECKS[notebook.stem](variables)
+
+
+def test_one_benchmark_measured_again_replaces_only_its_own_rows(runs, tmp_path, monkeypatch):
+    saved = pd.read_csv(shutil.copy(ROOT / "figures/benchmarks.csv", tmp_path))
+    fresh = saved[saved.system == "voice_scale"].drop(columns=["commit", "training_seeds", "processor"]).assign(value=1)
+    monkeypatch.setattr("captionkit.benchmarks.suite.benchmark", lambda names, **_: fresh[fresh.system.isin(names)])
+    cells = code_cells(ROOT / "nbs/experiments/10_benchmark.ipynb")
+    run_notebook(cells, only="voice_scale", runs=str(runs), figures=str(tmp_path))
+    table = pd.read_csv(tmp_path / "benchmarks.csv")
+    assert table.value[table.system == "voice_scale"].tolist() == [1] * len(fresh)
+    kept, before = (rows[rows.system != "voice_scale"].reset_index(drop=True) for rows in (table, saved))
+    pd.testing.assert_frame_equal(kept, before)
 
 
 def test_the_manual_s_promises_are_read():
