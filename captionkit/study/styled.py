@@ -28,7 +28,8 @@ def with_seeds(study: Study, dataset: Dataset, request: Request, seeds: int) -> 
     if seeds < 1:
         raise ValueError(f"seeds must be at least 1, not {seeds}.")
     first = int(request.get("seed", 0))
-    requests: list[Request] = [request | {"seed": first + step} for step in range(seeds)]
+    count = min(seeds, 2) if study.smoke else seeds
+    requests: list[Request] = [request | {"seed": first + step} for step in range(count)]
     runs = [study.train(dataset, **each) for each in requests]
     return list({each.run.folder.path: each for each in runs}.values())
 
