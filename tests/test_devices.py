@@ -25,7 +25,9 @@ from captionkit.benchmarks.sflstm import styled_workload
 from captionkit.benchmarks.timing import BenchmarkSettings
 from captionkit.benchmarks.workloads import Workload, made_up_posts
 from captionkit.core import matmul
-from captionkit.core.devices import autocast, pick_device, reusing_memory
+from captionkit.core.devices import autocast
+from captionkit.core.memory import reusing_memory
+from captionkit.core.processes import pick_device
 from captionkit.data.batches import to_device
 from captionkit.data.text import EOS
 from captionkit.engine.graphs import GraphedLoss, filled_batch
@@ -164,7 +166,7 @@ def test_a_network_that_somebody_derived_is_never_graphed(tmp_path):
 
 
 def test_cuda_means_each_processs_own_card():
-    with patch("captionkit.core.devices.process_state") as state:
+    with patch("captionkit.core.processes.process_state") as state:
         state.return_value.device = torch.device("cuda", 3)
         assert pick_device("cuda") == torch.device("cuda", 3) and pick_device("cpu").type == "cpu"
 

@@ -13,8 +13,9 @@ import captionkit as ck
 from captionkit.core.hub import HubModel
 from captionkit.core.settings import ImageSettings
 from captionkit.data import backbones
-from captionkit.data.backbones import describe_backbone, load_backbone
+from captionkit.data.backbones import describe_backbone
 from captionkit.data.encoders import FAMILIES
+from captionkit.data.extractors import load_backbone
 from captionkit.data.features import CachedFeatures
 
 CPU = torch.device("cpu")

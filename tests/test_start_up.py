@@ -6,6 +6,7 @@ import sys
 import pytest
 from conftest import BUILT_IN
 
+import captionkit as ck
 from captionkit.benchmarks.suite import BENCHMARKS
 from captionkit.cli import flags
 from captionkit.data import reading
@@ -29,7 +30,7 @@ def test_the_help_and_a_wrong_command_line_need_only_the_standard_library(line, 
 
 
 def test_the_help_lists_what_there_is():
-    assert flags.model_names() == BUILT_IN and flags.POST_FORMATS == reading.FORMATS
+    assert list(flags.model_modules()) == BUILT_IN and flags.POST_FORMATS == reading.FORMATS
     assert list(BENCHMARKS) == flags.BENCHMARKS
 
 
@@ -50,10 +51,17 @@ def test_a_command_without_a_model_does_not_import_torch(posts, posts_folder, tm
     assert done.returncode == 0 and "pandas" in loaded and "torch" not in loaded
 
 
+def test_repeat_last_is_scored_without_torch(posts, posts_folder, tmp_path):
+    ck.train(posts, "repeat_last", out=tmp_path)
+    line = "compare", f"one={tmp_path}", f"other={tmp_path}", "--posts", posts_folder / "posts.csv"
+    done, loaded = loaded_after("from captionkit.cli.program import main\nsys.exit(main())", *line)
+    assert done.returncode == 0 and "other" in done.stdout and "torch" not in loaded
+
+
 @pytest.mark.slow
 def test_no_public_name_loads_a_plotting_or_notebook_library():
     _, loaded = loaded_after(
-        "from captionkit import *\nfrom captionkit.cli import commands\ncommands.find_model('mhtn')"
+        "from captionkit import *\nimport captionkit.cli.commands, captionkit.models.registry as r\nr.registered()"
     )
     assert "captionkit.models.voice.model" in loaded
     assert not {"matplotlib", "seaborn", "IPython", "nbdev", "fastcore", "papermill"} & loaded
@@ -72,11 +80,11 @@ class Finder:
                 raise ImportError("the library did not initialise") from None
 from captionkit.cli.program import main
 sys.meta_path.insert(0, Finder())
-sys.exit(main(["check", "posts.csv"]))
+sys.exit(main(["benchmark"]))
 """
 
 
-@pytest.mark.parametrize("module", ["argparse", "numpy"])
+@pytest.mark.parametrize("module", ["argparse", "torch"])
 def test_an_interruption_during_start_up_gives_no_traceback(module):
     done = python(INTERRUPTED, module)
     assert (done.returncode, done.stderr) == (130, "captionkit: interrupted. Run the same command to carry on.\n")

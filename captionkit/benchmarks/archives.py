@@ -19,7 +19,7 @@ from PIL import Image
 
 from .timing import BenchmarkSettings, Rows, spread, timed
 from .workloads import made_up_posts
-from ..core.devices import peak_gigabytes
+from ..core.memory import peak_gigabytes
 from ..data.reading import read_posts
 from ..runs.pipeline import train
 

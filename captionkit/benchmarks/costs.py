@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from .timing import BenchmarkSettings, Job, interleave, spread
-from ..core.devices import reusing_memory
+from ..core.memory import reusing_memory
 from ..data.examples import split_examples
 from ..engine.training import Trainer
 from ..metrics.claims import Claims, Gap, verdicts

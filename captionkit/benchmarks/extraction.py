@@ -17,9 +17,10 @@ from PIL import Image, ImageChops, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
 from .timing import BenchmarkSettings, Rows, agreement, interleave, speedup, spread
-from ..core.devices import pick_device
+from ..core.processes import pick_device
 from ..core.settings import ImageSettings
-from ..data.backbones import describe_backbone, load_backbone
+from ..data.backbones import describe_backbone
+from ..data.extractors import load_backbone
 from ..data.features import CachedFeatures, images_at_once
 
 # %% ../../nbs/benchmarks/extraction.ipynb #e98610cb

@@ -27,8 +27,9 @@ from captionkit.benchmarks.workloads import (
     peer_training,
     stock_products_control,
 )
-from ..core.devices import autocast, reusing_memory
+from ..core.devices import autocast
 from ..core.matmul import fast_matmul
+from ..core.memory import reusing_memory
 from ..core.settings import DecodeSettings
 from ..data.text import BOS, EOS, PAD, SEP, UNK
 from ..engine.decoding import State, decode

@@ -20,7 +20,7 @@ import torch
 from .sflstm import styled_workload
 from .timing import BenchmarkSettings, Rows, spread, timed
 from .workloads import Workload, made_up_posts
-from ..core.devices import peak_gigabytes, reusing_memory
+from ..core.memory import peak_gigabytes, reusing_memory
 from ..data.batches import Batch, Batcher
 from ..data.examples import split_examples
 from ..data.feature_arrays import FileFeatures

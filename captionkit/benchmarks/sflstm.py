@@ -27,7 +27,8 @@ from captionkit.benchmarks.workloads import (
     peer_training,
     stock_products_control,
 )
-from ..core.devices import call_lstm, reusing_memory
+from ..core.devices import call_lstm
+from ..core.memory import reusing_memory
 
 # %% ../../nbs/benchmarks/sflstm.ipynb #9da8ee96
 def styled_workload(bench: BenchmarkSettings, folder: Path, **changes: Any) -> Workload:

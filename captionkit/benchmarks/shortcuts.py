@@ -26,7 +26,8 @@ from .sflstm import styled_workload
 from .timing import BenchmarkSettings, Job, Rows, spread, take_turns, timed
 from .workloads import Workload
 from ..core import matmul
-from ..core.devices import describe_device, reusing_memory
+from ..core.devices import describe_device
+from ..core.memory import reusing_memory
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
-from ..core.devices import pick_device
+from ..core.processes import pick_device
 from ..core.settings import Group, bounded
 
 Rows: TypeAlias = list[dict[str, Any]]

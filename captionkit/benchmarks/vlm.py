@@ -20,7 +20,7 @@ import torch
 from .extraction import write_photographs
 from .stock_vlm import Stock, stock_samples
 from .timing import BenchmarkSettings, Job, Rows, agreement, interleave, speedup, spread
-from ..core.devices import reusing_memory
+from ..core.memory import reusing_memory
 from ..core.settings import DecodeSettings
 from ..engine.training import Stage, Trainer
 from ..models.vlm.adapter import adapter_weights

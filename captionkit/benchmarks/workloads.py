@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from .timing import BenchmarkSettings, Job, Rows, interleave, spread
 from ..core import matmul
-from ..core.devices import autocast, pick_device
+from ..core.devices import autocast
+from ..core.processes import pick_device
 from ..core.settings import Settings, profile_values
 from ..data.batches import Batch
 from ..data.examples import split_examples

@@ -8,10 +8,10 @@ __all__ = ['CLASS_TOKEN', 'MAPS', 'POOLER', 'FAMILIES', 'check_family', 'cells',
 
 # %% ../../nbs/data/encoders.ipynb #f93e529a
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # %% ../../nbs/data/encoders.ipynb #89eedd64
 CLASS_TOKEN = "vit deit dinov2 dinov2_with_registers dinov3_vit vit_msn".split()
@@ -29,18 +29,18 @@ def check_family(name: str, family: str) -> None:
         )
 
 # %% ../../nbs/data/encoders.ipynb #2757e4db
-def cells(maps: Tensor) -> Tensor:
+def cells(maps: "Tensor") -> "Tensor":
     "Feature maps `[batch, D, height, width]` as `[batch, cells, D]`."
     return maps.flatten(2).transpose(1, 2)
 
 
-def outputs_of(tower: Any, images: Tensor, **options: Any) -> Any:
+def outputs_of(tower: Any, images: "Tensor", **options: Any) -> Any:
     if "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters:
         options["interpolate_pos_encoding"] = True
     return tower(pixel_values=images, **options)
 
 
-def documented_features(model: Any, images: Tensor, grid: bool) -> Tensor:
+def documented_features(model: Any, images: "Tensor", grid: bool) -> "Tensor":
     "For the families that the plain rule below does not fit."
     family = model.config.model_type
     tower = model.vision_model if family in ("clip", "siglip") else model
@@ -48,7 +48,7 @@ def documented_features(model: Any, images: Tensor, grid: bool) -> Tensor:
     options = {}
     if family == "vit_mae":  # it keeps the patches in the order of their noise
         model.config.mask_ratio = 0.0
-        options["noise"] = torch.arange(patches, device=images.device).float().expand(len(images), -1)
+        options["noise"] = images.new_ones(len(images), patches).cumsum(1)
     output = outputs_of(tower, images, **options)
     hidden = output.last_hidden_state
     if grid:
@@ -62,7 +62,7 @@ def plain_rule_fits(family: str, grid: bool) -> bool:
     return family in CLASS_TOKEN + MAPS or (grid and family in POOLER + ["ijepa"] and family not in ("clip", "siglip"))
 
 
-def plain_features(model: Any, images: Tensor, grid: bool) -> Tensor:
+def plain_features(model: Any, images: "Tensor", grid: bool) -> "Tensor":
     hidden = outputs_of(model, images).last_hidden_state
     if hidden.ndim == 4:
         return cells(hidden) if grid else hidden.mean((2, 3))

@@ -17,16 +17,19 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import torch
 
 from ..core.files import progress_bar
-from .backbones import Backbone, file_hash, load_backbone
+from ..core.processes import DeviceName, pick_device
+from .backbones import Backbone, file_hash
 from .feature_arrays import Features
 from .images import UNREADABLE, read_image, refuse_images
 from .store import KEY_BYTES, Store
+
+if TYPE_CHECKING:
+    import torch
 
 Pixels = TypeVar("Pixels")
 
@@ -59,7 +62,7 @@ def content_hashes(paths: Sequence[str], memo: Store, faults: dict[str, Exceptio
     return hashes
 
 # %% ../../nbs/data/features.ipynb #6098b764
-def images_at_once(backbone: Backbone, device: torch.device) -> int:
+def images_at_once(backbone: Backbone, device: "torch.device") -> int:
     "On a CPU, a network's activations outgrow the processor's cache past a few images."
     return 8 if device.type == "cpu" and backbone.name != "pixels" else 128
 
@@ -68,6 +71,7 @@ def read_ahead(
     paths: dict[bytes, str], read: Callable[[str], Pixels], step: int, faults: dict[str, Exception], name: str
 ) -> Iterator[dict[bytes, Pixels]]:
     "The pixels of `step` images at a time, by key. The paths that cannot be read go into `faults`."
+    import torch
 
     def attempt(key: bytes) -> Pixels | None:
         try:
@@ -92,7 +96,7 @@ def read_ahead(
 class CachedFeatures:
     "Features from pixels, computed once."
 
-    def __init__(self, backbone: Backbone, cache: Path, device: torch.device, weights: Path | None = None) -> None:
+    def __init__(self, backbone: Backbone, cache: Path, device: DeviceName, weights: Path | None = None) -> None:
         self.backbone = backbone
         self.device = device
         self.weights = weights
@@ -103,14 +107,17 @@ class CachedFeatures:
 
     @cached_property
     def extract(self) -> Callable[[np.ndarray], np.ndarray]:
-        return load_backbone(self.backbone, self.device, self.weights)
+        from captionkit.data.extractors import load_backbone
+
+        return load_backbone(self.backbone, pick_device(self.device), self.weights)
 
     def __call__(self, images: Sequence[str]) -> Features:
         faults: dict[str, Exception] = {}
         hashes = content_hashes(list(dict.fromkeys(images)), self.memo, faults)
         self.store.refresh()
         missing = {key: path for path, key in hashes.items() if key not in self.store.index}
-        self.fill(missing, faults)
+        if missing:
+            self.fill(missing, faults)
         faults |= {path: faults[missing[key]] for path, key in hashes.items() if missing.get(key) in faults}  # copies
         refuse_images(faults, len(set(images)))
         return Features(self.store.rows(), np.array([self.store.index[hashes[image]] for image in images]))
@@ -125,7 +132,7 @@ class CachedFeatures:
         return np.asarray(read_image(path, self.backbone.size))
 
     def fill(self, missing: dict[bytes, str], faults: dict[str, Exception]) -> None:
-        step = images_at_once(self.backbone, self.device)
+        step = images_at_once(self.backbone, pick_device(self.device))
         for pixels in read_ahead(missing, self.read, step, faults, self.backbone.name):
             if pixels and not faults:  # after a fault we only look for more, so the report comes soon
                 self.store.add(list(pixels), self.extract(np.stack(list(pixels.values()))))

@@ -19,9 +19,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..core.devices import autocast, reusing_memory
+from ..core.devices import autocast
 from ..core.files import progress_bar
 from ..core.matmul import fast_matmul
+from ..core.memory import reusing_memory
 from ..core.processes import from_each, once, place
 from ..core.settings import TrainSettings
 from ..data.batches import to_device

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.devices import pick_device
 from ..core.files import PathLike, progress_bar
+from ..core.processes import pick_device
 from ..core.workspace import workspace
 from ..data.feature_arrays import Features
 from ..data.features import content_hashes, digest, read_ahead

@@ -9,17 +9,21 @@ __all__ = ['Ability', 'Reads', 'Aliases', 'Model', 'can']
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
-import torch
 
 import captionkit.core.settings as config
+from ..core.processes import DeviceName, pick_device
 from ..data.backbones import Backbone, describe_backbone
 from ..data.examples import Examples
 from ..data.features import CachedFeatures
 from .parts.contacts import without_contacts
+
+if TYPE_CHECKING:
+    import torch
 
 # %% ../../nbs/models/interface.ipynb #33a38a14
 @dataclass(frozen=True)
@@ -75,9 +79,14 @@ class Model(ABC):
     copies_history: ClassVar[bool] = False  # whether it can write words of the history that training never saw
     caveat: ClassVar[str] = ""  # what a table should say beside its scores
 
-    def __init__(self, settings: config.Settings, device: torch.device) -> None:
+    def __init__(self, settings: config.Settings, device: DeviceName) -> None:
         self.settings = settings
-        self.device = device
+        self.device_name = device if device in ("auto", "cpu") else pick_device(device)
+
+    @cached_property
+    def device(self) -> "torch.device":
+        "Where to compute. A model that never asks does not wait for PyTorch to be imported."
+        return pick_device(self.device_name)
 
     def unused_settings(self) -> set[str]:
         "The settings, of a run or of decoding, that change nothing for this model as it is set."
@@ -99,7 +108,7 @@ class Model(ABC):
 
     def cached_features(self, backbone: Backbone, cache: Path, weights: Path | None) -> CachedFeatures:
         "It is called with the recorded backbone, before `fit` and after `load`."
-        return CachedFeatures(backbone, cache, self.device, weights)
+        return CachedFeatures(backbone, cache, self.device_name, weights)
 
     def connect(self, server: str | None, cache: Path) -> None:
         "After `load`, it is told the server that the caller named, if any, and where it may keep replies."

@@ -8,21 +8,23 @@ __all__ = ['Captioner', 'load']
 # %% ../../nbs/runs/captioner.ipynb #1e398a1e
 from dataclasses import replace
 from inspect import signature
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
 
 from ..core.files import PathLike
 from ..core.settings import convert
-from ..data.batches import padded_inputs
 from ..data.posts import column
-from ..models.neural import NeuralModel
 from ..models.registry import require
 from .generation import check_examples, checked_decoding, examples_for, generate, heeded, written
 from .requests import GivenHistory, Images, target_table
 from .run import Run, open_run
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from captionkit.models.neural import NeuralModel
 
 # %% ../../nbs/runs/captioner.ipynb #78a2828b
 class Captioner:
@@ -119,14 +121,16 @@ class Captioner:
         return table.assign(id=ids) if pd.api.types.is_list_like(image) else table
 
     @property
-    def module(self) -> nn.Module:
+    def module(self) -> "nn.Module":
         "The trained network itself, ready to be evaluated. It takes padded `tensors`."
         return self._plain().network.eval()
 
     def tensors(
         self, posts: pd.DataFrame, *, history: GivenHistory | None = None, style: str | None = None
-    ) -> tuple[dict[str, Any], Tensor]:
+    ) -> tuple[dict[str, Any], "Tensor"]:
         "The arguments of `module` for a table of captioned posts, as one batch, and the words that it should predict."
+        from captionkit.data.batches import padded_inputs
+
         model, targets = self._plain(), target_table(posts, style=style)
         if targets.empty or column(targets, "caption").isna().any():
             raise ValueError("tensors needs a table of posts that all have a caption.")
@@ -145,7 +149,11 @@ class Captioner:
         "The token that each of the `module`'s word numbers stands for."
         return list(self._plain().vocabulary.tokens)
 
-    def _plain(self) -> NeuralModel:
+    def _plain(self) -> "NeuralModel":
+        from torch import nn
+
+        from captionkit.models.neural import NeuralModel
+
         model = self.run.model
         if not isinstance(model, NeuralModel) or type(model.network).forward is nn.Module.forward:
             raise ValueError(f"{model.name} has no module that takes padded tensors. mhtn and sflstm do.")

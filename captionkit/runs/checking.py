@@ -21,8 +21,7 @@ from ..data.posts import column
 from ..data.splits import Prepared, filter_and_split
 from ..data.text import Vocabulary, words
 from ..models.registry import models_that, registered
-from .pipeline import check_skipping
-from .suitability import is_too_small, obstacles, too_small
+from .suitability import check_skipping, is_too_small, obstacles, too_small
 
 # %% ../../nbs/runs/checking.ipynb #297ee082
 def contents(posts: pd.DataFrame, prepared: Prepared) -> Iterator[str]:

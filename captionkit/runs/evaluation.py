@@ -126,7 +126,7 @@ def evaluate_run(
     decoding: dict[str, Any],
 ) -> Scores:
     metrics = check_metrics(metrics)
-    context = replace(task.context(judge, cache or run.cache), device=str(run.model.device))
+    context = replace(task.context(judge, cache or run.cache), device=str(run.model.device_name))
     check_instruments(context, metrics)
     items = task.items().with_history(max_history)
     if shuffle_images:

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..core.devices import pick_device
 from ..core.files import PathLike
 from ..core.hub import HUB, hub_folder
 from ..core.settings import Settings
@@ -26,7 +25,7 @@ from ..data.feature_arrays import FeatureSource, FileFeatures
 from ..data.features import CachedFeatures
 from ..models.code import code_differs, code_record
 from ..models.interface import Model
-from ..models.registry import registered
+from ..models.registry import registered_as
 from .folder import RunFolder
 from .guard import Guard
 
@@ -132,11 +131,10 @@ def open_run(
         raise FileNotFoundError(f"{path} has no run.json. Give the folder that train's out= named.")
     if not record["finished"]:
         raise ValueError(f"The run in {path} is unfinished. Call train again, as before, to resume it.")
-    if record["model"] not in registered():
+    if not (cls := registered_as(record["model"])):
         remedy = how_to_register(record["class"])
         raise ValueError(f"{path} holds a {record['model']!r} model, which is not registered. {remedy}")
-    cls = registered()[record["model"]]
-    model = cls(Settings.from_values(cls.Settings, record["settings"]), pick_device(device))
+    model = cls(Settings.from_values(cls.Settings, record["settings"]), device)
     note = CHANGED_CODE if "code" in record and code_differs(record["code"], code_record(cls)) else ""
     if note:
         remedy = "Its scores will say so. To train it again, give overwrite=True (--force)."

@@ -20,8 +20,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import requests
-
 from ...core.files import DownloadError, progress_bar
 
 # %% ../../../nbs/data/sets/sources.ipynb #6e267c6e
@@ -100,6 +98,8 @@ class Repository:
 # %% ../../../nbs/data/sets/sources.ipynb #95a5cb96
 def receive(url: str, partial: Path) -> None:
     "Add to `partial` the bytes that it lacks."
+    import requests  # here, or every command would wait for it
+
     held = partial.stat().st_size if partial.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-"} if held else {})
     try:

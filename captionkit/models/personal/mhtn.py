@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ...core import settings as config
 from ...core.devices import call_lstm
+from ...core.processes import DeviceName
 from ...data.batches import Batch, History, Layout, packed_batch
 from ...data.examples import Examples
 from ...data.text import SEP, UNK
@@ -297,7 +298,7 @@ class MHTNModel(NeuralModel):
         "smoke": {"width": 32, "heads": 2, "layers": 1, "clip_value": 0.1, "learning_rate": 1e-2},
     }
 
-    def __init__(self, settings: config.Settings, device: torch.device) -> None:
+    def __init__(self, settings: config.Settings, device: DeviceName) -> None:
         super().__init__(settings, device)
         own = settings.model
         self.reads = Reads("pooled" if own.image else None, user=own.long_term, history=own.reads_history)

@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from ...core import settings as config
 from ...core.files import progress_bar, read_json, write_json
+from ...core.processes import DeviceName
 from ...core.tensors import read_tensors, write_tensors
 from ...data.backbones import Backbone, file_hash
 from ...data.examples import Examples
@@ -71,7 +71,7 @@ class VLM(Model):
     }
     stored: dict[str, Tensor] | None = None  # a loaded run's adapter
 
-    def __init__(self, settings: config.Settings, device: torch.device) -> None:
+    def __init__(self, settings: config.Settings, device: DeviceName) -> None:
         super().__init__(settings, device)
         if settings.train.monitor != "loss" or settings.train.self_critical_epochs:
             raise ValueError("vlm takes only monitor=loss, and no self_critical_epochs.")

@@ -19,8 +19,9 @@ import torch
 from scipy.special import expit
 
 from ...core import settings as config
-from ...core.devices import collect_memory, return_memory
 from ...core.files import progress_bar, read_json, write_json
+from ...core.memory import collect_memory, return_memory
+from ...core.processes import DeviceName
 from ...core.tensors import load_weights, read_tensors, write_tensors
 from ...data.batches import to_device
 from ...data.examples import Examples, group_items
@@ -181,7 +182,7 @@ class Voice(Model):
         "smoke": {"width": 16, "neighbours": 8, "cases": 200, "learning_rate": 3e-2, "history_dropout": 0.3},
     }
 
-    def __init__(self, settings: config.Settings, device: torch.device) -> None:
+    def __init__(self, settings: config.Settings, device: DeviceName) -> None:
         super().__init__(settings, device)
         if settings.train.monitor != "loss" or settings.train.self_critical_epochs:
             raise ValueError("voice takes only monitor=loss, and no self_critical_epochs: its loss aims at CIDEr-D.")
