@@ -1388,6 +1388,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'captionkit/metrics/authorship.py'),
                                                'captionkit.metrics.authorship.AuthorClassifier.__init__': ( 'metrics/authorship.html#authorclassifier.__init__',
                                                                                                             'captionkit/metrics/authorship.py'),
+                                               'captionkit.metrics.authorship.AuthorClassifier.texts': ( 'metrics/authorship.html#authorclassifier.texts',
+                                                                                                         'captionkit/metrics/authorship.py'),
                                                'captionkit.metrics.authorship.attributed': ( 'metrics/authorship.html#attributed',
                                                                                              'captionkit/metrics/authorship.py'),
                                                'captionkit.metrics.authorship.authored_texts': ( 'metrics/authorship.html#authored_texts',

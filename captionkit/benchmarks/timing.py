@@ -6,6 +6,7 @@
 __all__ = ['Rows', 'Job', 'BenchmarkSettings', 'take_turns', 'timed', 'interleave', 'spread', 'speedup', 'agreement']
 
 # %% ../../nbs/benchmarks/timing.ipynb #3419eb86
+import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ def take_turns(sides: Sequence[Callable[[], Any]], rounds: int, warm_up: bool = 
 def timed(job: Job, device: torch.device) -> float:
     "The seconds that `job` takes."
     wait = torch.get_device_module(device).synchronize
+    gc.collect()  # or a side pays for the other's garbage
     wait()
     started = time.perf_counter()
     job()

@@ -42,10 +42,11 @@ ORDERS = 4
 # %% ../../nbs/metrics/overlap.ipynb #7d6abb0f
 def number(keys: np.ndarray, known: pd.Index) -> tuple[np.ndarray, pd.Index]:
     "Each key's place in `known`, and `known` with the new keys after it."
-    numbers = known.get_indexer(keys)
-    fresh, new = pd.factorize(keys[numbers < 0])
-    numbers[numbers < 0] = fresh + len(known)
-    return numbers, known.append(pd.Index(new, dtype=known.dtype))
+    places, distinct = pd.factorize(keys)
+    numbers = known.get_indexer(pd.Index(distinct, known.dtype))
+    new = np.flatnonzero(numbers < 0)
+    numbers[new] = np.arange(len(new)) + len(known)
+    return numbers[places], known.append(pd.Index(distinct[new], known.dtype))
 
 # %% ../../nbs/metrics/overlap.ipynb #4412ffa8
 @dataclass(frozen=True)
@@ -55,39 +56,39 @@ class Ngrams:
     counts: list[sparse.csr_array]
     columns: list[pd.Index]
     lengths: np.ndarray
+    words: np.ndarray  # the number of each word, sentence after sentence
 
 
-def count_ngrams(sentences: Sequence[Tokens], like: Ngrams | None = None) -> Ngrams:
+def count_ngrams(sentences: Sequence[Tokens], like: Ngrams | None = None, orders: int = ORDERS) -> Ngrams:
     "The n-grams of each sentence, numbered to agree with `like`."
-    lengths = np.array([len(sentence) for sentence in sentences], dtype=np.int64)
+    lengths = np.fromiter(map(len, sentences), np.int64)
     owner = np.repeat(np.arange(len(sentences)), lengths)
-    known = like.columns if like else [pd.Index([], dtype=object)] + [pd.Index([], dtype=np.int64)] * (ORDERS - 1)
-    words, names = number(np.array(list(chain.from_iterable(sentences)), dtype=object), known[0])
+    known = like.columns if like else [pd.Index([], dtype=object)] + [pd.Index([], dtype=np.int64)] * (orders - 1)
+    words, names = number(np.fromiter(chain.from_iterable(sentences), object, len(owner)), known[0])
     ends = np.cumsum(lengths)[owner]
     starts = np.arange(len(words))
     grams = words
     counts = []
     columns = []
-    for order in range(ORDERS):
+    for order in range(orders):
         if order:
             fits = starts + order < ends[starts]
             starts = starts[fits]
             grams, names = number(grams[fits] << 32 | words[starts + order], known[order])
         counts.append(sparse.csr_array((np.ones(len(starts)), (owner[starts], grams)), (len(sentences), len(names))))
         columns.append(names)
-    return Ngrams(counts, columns, lengths)
+    return Ngrams(counts, columns, lengths, words)
 
 # %% ../../nbs/metrics/overlap.ipynb #1712083e
 def largest_by_item(counts: sparse.csr_array, item: np.ndarray, items: int) -> sparse.csr_array:
     "For each item and n-gram, its highest count in any one of the item's references."
     entries = counts.tocoo()
     cell = item[entries.row] * counts.shape[1] + entries.col
-    order = np.argsort(cell)
+    order = np.argsort(cell, kind="stable")  # which is quick on sorted runs
     first = np.flatnonzero(np.diff(cell[order], prepend=-1))
     largest = np.maximum.reduceat(entries.data[order], first)
-    rows = item[entries.row]
-    columns = entries.col
-    return sparse.csr_array((largest, (rows[order[first]], columns[order[first]])), (items, counts.shape[1]))
+    starts = np.searchsorted(cell[order[first]], np.arange(items + 1) * counts.shape[1])
+    return sparse.csr_array((largest, entries.col[order[first]], starts), (items, counts.shape[1]))
 
 
 class References:
@@ -127,31 +128,34 @@ def bleu(statistics: np.ndarray, n: int) -> np.ndarray:
 BETA = 1.2
 
 # %% ../../nbs/metrics/overlap.ipynb #8d0c56af
-def common_lengths(candidate: Tokens, references: Sequence[Tokens]) -> list[int]:
-    "The length of the longest common subsequence with each reference."
-    places: dict[str, int] = {}
-    for position, word in enumerate(candidate):
-        places[word] = places.get(word, 0) | 1 << position
-    ones = (1 << len(candidate)) - 1
-    lengths = []
-    for reference in references:
-        row = ones
-        for word in reference:
-            if word in places:
-                matches = row & places[word]
-                row = (row + matches) | (row - matches)
-        lengths.append(len(candidate) - (row & ones).bit_count())
-    return lengths
+def common_lengths(candidates: Ngrams, references: References) -> np.ndarray:
+    "The length of each reference's longest common subsequence with its item's candidate."
+    bits = np.uint64 if candidates.lengths.max() <= 64 else object
+    owner = np.repeat(np.arange(len(references)), candidates.lengths)
+    position = np.arange(len(owner)) - np.searchsorted(owner, owner)
+    cell, cells = pd.factorize(owner << 32 | candidates.words)
+    places = np.zeros(len(cells) + 1, bits)  # where each word stands in its candidate; the last is for any other
+    np.add.at(places, cell, 1 << position.astype(bits))
+
+    lengths = references.ngrams.lengths
+    masks = places[pd.Index(cells).get_indexer(np.repeat(references.item, lengths) << 32 | references.ngrams.words)]
+    starts, going = np.cumsum(lengths) - lengths, np.arange(len(lengths))
+    rows = ~np.zeros(len(lengths), bits)
+    for step in range(lengths.max()):
+        going = going[lengths[going] > step]
+        row = rows[going]
+        matches = row & masks[starts[going] + step]
+        rows[going] = (row + matches) | (row - matches)
+    return np.bitwise_count(~rows).astype(int)
 
 # %% ../../nbs/metrics/overlap.ipynb #99a5fbe1
-def rouge_l(candidate: Tokens, references: Sequence[Tokens]) -> float:
-    "One item's score. As in pycocoevalcap, an empty caption matches an empty reference."
-    candidate = candidate or [""]
-    references = [reference or [""] for reference in references]
-    common = common_lengths(candidate, references)
-    precision = max(common) / len(candidate)
-    recall = max(length / len(reference) for length, reference in zip(common, references))
-    return (1 + BETA**2) * precision * recall / (recall + BETA**2 * precision) if precision else 0.0
+def rouge_l(candidates: Ngrams, references: References) -> np.ndarray:
+    "One score for each item. As in pycocoevalcap, an empty caption matches an empty reference."
+    ours, theirs = candidates.lengths[references.item], references.ngrams.lengths
+    common = common_lengths(candidates, references) + (ours + theirs == 0)
+    firsts = np.searchsorted(references.item, np.arange(len(references)))
+    precision, recall = (np.maximum.reduceat(common / length.clip(1), firsts) for length in (ours, theirs))
+    return (1 + BETA**2) * precision * recall / np.where(precision > 0, recall + BETA**2 * precision, 1)
 
 # %% ../../nbs/metrics/overlap.ipynb #eac687f0
 SIGMA = 6.0
@@ -159,7 +163,7 @@ SIGMA = 6.0
 # %% ../../nbs/metrics/overlap.ipynb #cba94e98
 def norms(vectors: sparse.csr_array) -> np.ndarray:
     "Each row's length, and 1 for an empty row, whose products are zero anyway."
-    lengths = np.sqrt(vectors.multiply(vectors).sum(axis=1))
+    lengths = np.sqrt(vectors.power(2).sum(axis=1))
     return np.where(lengths > 0, lengths, 1)
 
 # %% ../../nbs/metrics/overlap.ipynb #f30a1cce
@@ -219,7 +223,7 @@ class Scorer:
             statistics = bleu_statistics(ngrams, self.references)
             measures |= {f"bleu{n}": Measure(statistics, partial(bleu, n=n)) for n in (1, 2, 3, 4)}
         if "rouge_l" in metrics:
-            measures["rouge_l"] = averaged(list(map(rouge_l, candidates, self.references.tokens)))
+            measures["rouge_l"] = averaged(rouge_l(ngrams, self.references))
         if "cider" in metrics:
             measures["cider"] = averaged(self.cider(ngrams), bounds=(0, 10))
         return measures

@@ -192,12 +192,14 @@ class OwnNearest(NearestImage):
     def caption(self, examples: Examples, decoding: config.DecodeSettings) -> list[list[str]]:
         vectors, rows = past_vectors(examples, self.known["image"], self.vectors, self.unit_vectors)
         queries = self.unit_vectors(examples.features)
+        past = vectors[rows]
         captions = []
         for query, start, stop in zip(queries, examples.start, examples.stop):
             if start == stop:
                 captions.append(self.nearest(query[None]))
                 continue
-            latest_first = rows[start:stop][::-1].copy()
-            cosines = np.where(latest_first < 0, -np.inf, (vectors[latest_first] * query).sum(1).numpy())
-            captions.append([examples.past["caption"].iloc[stop - 1 - cosines.argmax()]])
+            rough = np.where(rows[start:stop] < 0, -2, (past[start:stop] @ query).numpy())
+            close = start + np.flatnonzero(rough >= rough.max() - 1e-4)[::-1]
+            cosines = (past[close] * query).sum(1)  # unlike a matrix product, this rounds equal images alike
+            captions.append([examples.past["caption"].iloc[close[cosines.argmax()]]])
         return captions

@@ -53,13 +53,12 @@ class TrainingBatch:
 
     @classmethod
     def joined(cls, encoded: Sequence[Self]) -> Self:
-        sizes = torch.tensor([[len(batch.grams), len(batch.sources)] for batch in encoded])
-        link = torch.cat([batch.link + shift[:, None] for batch, shift in zip(encoded, sizes.cumsum(0) - sizes)], 1)
-        joined = {
-            name: torch.cat([getattr(batch, name) for batch in encoded])
-            for name in ("sources", "grams", "target", "weight", "fits")
-        }
-        return cls(post=torch.repeat_interleave(sizes[:, 1]), link=link, **joined)
+        parts = {name: [getattr(batch, name).numpy() for batch in encoded] for name in vars(encoded[0])}
+        sizes = np.array([list(map(len, parts[name])) for name in ("grams", "sources")])
+        shifts = np.repeat(sizes.cumsum(1) - sizes, [link.shape[1] for link in parts["link"]], 1)
+        joined = {name: np.concatenate(each, int(name == "link")) for name, each in parts.items()}
+        joined |= {"link": joined["link"] + shifts, "post": np.repeat(np.arange(len(encoded)), sizes[1])}
+        return cls(**{name: torch.from_numpy(array) for name, array in joined.items()})
 
 # %% ../../../nbs/models/voice/forecast.ipynb #1848538f
 def training_example(evidence: Evidence, references: Sequence[str], rng: np.random.Generator) -> TrainingBatch:

@@ -132,6 +132,7 @@ class RetrievalIndex:
         self.columns = columns
         self.tensors = tensors
         self.phrases = [Phrase.of(caption) for caption in columns["caption"]]
+        self.lent: dict[int, Phrase] = {}
         self.styles = np.array(columns["style"])
         self.image, self.images = pd.factorize(pd.Series(columns["image"]))
         authors = [user or image_as_author(image) for user, image in zip(columns["user"], self.image)]
@@ -161,9 +162,11 @@ class RetrievalIndex:
         "A caption as `author` may borrow it. In a table without users, every caption is the caller's own."
         if not self.personal or self.author[row] == author:
             return self.phrases[row]
-        caption = self.columns["caption"][row]
-        cleaned = without_contacts(caption)
-        return self.phrases[row] if cleaned == caption else Phrase.of(cleaned)
+        if row not in self.lent:
+            caption = self.columns["caption"][row]
+            cleaned = without_contacts(caption)
+            self.lent[row] = self.phrases[row] if cleaned == caption else Phrase.of(cleaned)
+        return self.lent[row]
 
     def similarities(
         self, vector: Tensor, author: int, predict: bool = True, products: Products | None = None

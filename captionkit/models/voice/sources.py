@@ -75,12 +75,13 @@ class OwnPosts:
         self.examples = examples
         self.now = seconds(examples.posts)
         self.then = seconds(examples.past)
-        self.styles = post_styles(examples.past)
+        self.styles = post_styles(examples.past).to_numpy(object)
+        self.captions = column(examples.past, "caption").array
         self.images, self.new_vectors = past_images(index, examples)
         self.phrase = cache(self.read)
 
     def read(self, row: int) -> Phrase:
-        phrase = Phrase.of(self.examples.past["caption"].iloc[row])
+        phrase = Phrase.of(self.captions[row])
         return part(phrase, 0, LONGEST) if len(phrase.words) > LONGEST else phrase
 
     def find(
@@ -95,9 +96,7 @@ class OwnPosts:
         rows = past[back]
         now = self.then[past[:1]] if np.isnan(self.now[example]) else self.now[example]
         ages = np.nan_to_num(now - self.then[rows]).clip(0)
-        return Found(
-            [self.phrase(row) for row in rows], back, ages, cosines[back], self.styles.iloc[rows].to_numpy(str)
-        )
+        return Found([self.phrase(row) for row in rows], back, ages, cosines[back], self.styles[rows].astype(str))
 
 # %% ../../../nbs/models/voice/sources.ipynb #7554d74b
 def neighbours(
