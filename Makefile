@@ -36,13 +36,15 @@ quick: $(READY)  ## Between edits: no types, no notebook examples, and no test t
 	$(BIN)/ruff format --check
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
-# It installs and downloads nothing, so PYTHON needs our plain dependencies, pytest and hypothesis.
+# It installs nothing, so PYTHON needs our plain dependencies, pytest and hypothesis.
+# vlm's benchmarks need its pretrained model, from the hub or its cache, and are skipped without.
 gpu:  ## On a CUDA GPU: the device tests, then the training and decoding benchmarks [OUT=folder]
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch finds no CUDA GPU.")'
 	$(PYTHON) -m pytest --quiet tests/test_devices.py
 	$(PYTHON) -c 'import sys; from captionkit.cli.program import main; sys.exit(main(sys.argv[1:]))' benchmark \
 		mhtn_train mhtn_greedy mhtn_greedy_equal_lengths mhtn_beam mhtn_beam_equal_lengths \
-		sflstm_stage_one sflstm_stage_two --out "$${OUT:-figures}/benchmarks_gpu.csv"
+		eicp mhtn_copy sflstm_stage_one sflstm_stage_two vlm_train vlm_suggest \
+		--out "$${OUT:-figures}/benchmarks_gpu.csv"
 
 lint: $(READY)
 	$(BIN)/ruff check

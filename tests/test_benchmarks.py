@@ -13,6 +13,7 @@ import captionkit as ck
 from captionkit.benchmarks import shortcuts, timing
 from captionkit.benchmarks.sflstm import StockCaptioner
 from captionkit.benchmarks.suite import benchmark
+from captionkit.cli import commands, table_commands
 from captionkit.cli.program import main
 from captionkit.data.features import CachedFeatures
 from captionkit.models.parts.layers import EncoderLayer
@@ -137,6 +138,15 @@ def test_the_stock_lstm_is_timed_in_bf16_too(name, monkeypatch):
     monkeypatch.setattr(StockCaptioner, "inputs", inputs)
     benchmark([name], profile="smoke", rounds=1, precision="bf16", device="cpu")
     assert in_bf16[-1] and not in_bf16[0]  # timed in bf16, after a check in fp32
+
+
+@pytest.mark.slow
+def test_every_command_and_public_function_is_timed():
+    table = benchmark(["calls"], profile="smoke").query("metric == 'usual_seconds'")
+    timed = set(table.part[table.value > 0].str.partition(",")[0])
+    typed = {f"captionkit {name[4:]}" for name in commands.__all__ + table_commands.__all__ if name.startswith("run_")}
+    assert typed - timed == {"captionkit sweep", "captionkit benchmark"}
+    assert set(ck.__all__) - timed == {"Captioner", "Model", "register", "fetch"}
 
 
 def test_shards_fill_the_cache_that_training_reads(posts, posts_folder, tmp_path, monkeypatch, capsys):

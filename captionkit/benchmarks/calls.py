@@ -36,7 +36,7 @@ COMMANDS = {
     "features": f"{ON_PHOTOS} --profile everyday --model voice --set backbone=BACKBONE",
     "train, repeat_last": "posts.csv --model repeat_last --out last",
     "train, own_nearest": f"{ON_POSTS} --model own_nearest --out nearest",
-    "train, mhtn": f"{ON_POSTS} --model mhtn --out mhtn --set epochs=2",
+    "train, mhtn": f"{ON_POSTS} --model mhtn --out mhtn --set epochs=1",
     "train, voice": f"{ON_PHOTOS} --profile everyday --model voice --out voice --set backbone=BACKBONE --set epochs=2",
     "caption": "voice photos --cache cache --suggestions 5 --out choose.html",
     "export": "photos.csv --to xmp",
@@ -46,9 +46,10 @@ COMMANDS = {
     "evaluate, own_nearest": f"nearest {ON_POSTS}",
     "evaluate, mhtn": f"mhtn {ON_POSTS}",
     "compare": "last theirs.json --posts posts.csv --out results.csv",
-    "rate": "last theirs.json --posts posts.csv",
+    "train, repeat_last, photographs": "photos.csv --model repeat_last --out photos-last --set drop_duplicates=false",
+    "rate": "one=photos-last other=photos-last --posts photos.csv",
     "table": "results.csv --format latex",
-    "demo": f"{ON_POSTS} --out demo --set epochs=2",
+    "demo": f"{ON_POSTS} --out demo --set epochs=1",
 }
 
 # %% ../../nbs/benchmarks/calls.ipynb #84795ffa

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from .timing import BenchmarkSettings, Rows, agreement, interleave, speedup, spread
 from captionkit.benchmarks.workloads import (
     Workload,
+    arithmetic,
     loss_difference,
     made_up_captions,
     made_up_posts,
@@ -135,6 +136,7 @@ def stage_benchmark(stage: int) -> Callable[[BenchmarkSettings, Path], Rows]:
         with reusing_memory(work.device):  # as in training, and for the peer too
             seconds = interleave(jobs, bench) / len(batches)
             control = stock_products_control(["sflstm_stage_one", "sflstm_stage_two"][stage], jobs, bench)
+            control += arithmetic(jobs[0], jobs[1], work.device)
         return [*speedup(*seconds), same, spread("posts_per_second", len(batches[0]) / seconds[0]), *control]
 
     return run

@@ -18,6 +18,7 @@ from .archives import vlm_scale, voice_scale
 from .calls import calls
 from .extraction import features
 from .mhtn import decoding_benchmark, mhtn_train
+from .rivals import against_mhtn
 from .scale import data_wait, scale
 from .scoring import metrics, metrics_from_text
 from .sflstm import stage_benchmark
@@ -38,6 +39,8 @@ BENCHMARKS: dict[str, Callable[[BenchmarkSettings, Path], Rows]] = {
     "mhtn_greedy_equal_lengths": decoding_benchmark(beam=1, equal_lengths=True),
     "mhtn_beam": decoding_benchmark(beam=3),
     "mhtn_beam_equal_lengths": decoding_benchmark(beam=3, equal_lengths=True),
+    "eicp": against_mhtn("eicp"),
+    "mhtn_copy": against_mhtn("mhtn_copy"),
     "sflstm_stage_one": stage_benchmark(0),
     "sflstm_stage_two": stage_benchmark(1),
     "metrics": metrics,

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LENGTHS', 'lexicon', 'made_up_captions', 'made_up_posts', 'random_features', 'Workload', 'padded', 'peer_training',
-           'loss_difference', 'with_stock_products', 'stock_products_control']
+           'loss_difference', 'useful_flops', 'arithmetic', 'with_stock_products', 'stock_products_control']
 
 # %% ../../nbs/benchmarks/workloads.ipynb #4a853c1c
 from dataclasses import replace
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from .timing import BenchmarkSettings, Job, Rows, interleave, spread
 from ..core import matmul
@@ -70,12 +71,13 @@ def made_up_posts(count: int, users: int, kind: str = "personal", words: int = 4
     )
 
 # %% ../../nbs/benchmarks/workloads.ipynb #0e9d956b
-def random_features(count: int, folder: Path) -> FeatureSource:
-    "A source of `count` different vectors, kept in `folder`."
-    path = folder / f"features-{count}.npy"
+def random_features(count: int, folder: Path, grid: bool = False) -> FeatureSource:
+    "A source of `count` different vectors, or of a batch's worth of 7 x 7 grids, kept in `folder`."
+    shape = (min(count, 100), 49, 2048) if grid else (count, 2048)
+    path = folder / f"features-{shape[0]}-{grid}.npy"
     if not path.exists():
-        np.save(path, np.random.default_rng(0).random((count, 2048), np.float32))
-    return lambda images: Features(np.load(path, mmap_mode="r"), np.arange(len(images)) % count)
+        np.save(path, np.random.default_rng(0).random(shape, np.float32))
+    return lambda images: Features(np.load(path, mmap_mode="r"), np.arange(len(images)) % shape[0])
 
 # %% ../../nbs/benchmarks/workloads.ipynb #5bcce886
 class Workload:
@@ -91,7 +93,7 @@ class Workload:
         self.settings = Settings.from_values(cls.Settings, values)
         self.model = cast(NeuralModel, cls(self.settings, self.device))
 
-        source = random_features(len(posts), folder)
+        source = random_features(len(posts), folder, self.model.reads.image == "grid")
         posts = posts.assign(split="train")
         every_word = posts.head(1).assign(caption=" ".join(lexicon(words)))
         self.model.set_up(split_examples(pd.concat([posts, every_word], ignore_index=True), "train", source))
@@ -155,6 +157,18 @@ def loss_difference(ours: Tensor, peer: Tensor, our_weights: Tensor, peer_weight
     (mine,) = torch.autograd.grad(ours, our_weights)
     (theirs,) = torch.autograd.grad(peer, peer_weights)
     return float(torch.maximum((ours - peer).abs() / peer, (mine - theirs).norm() / theirs.norm()).detach())
+
+# %% ../../nbs/benchmarks/workloads.ipynb #83a38a61
+def useful_flops(job: Job) -> int:
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
+        job()
+    counts = counter.get_flop_counts()["Global"]
+    return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
+
+
+def arithmetic(ours: Job, peer: Job, device: torch.device) -> Rows:
+    "The peer's operations over ours. A GPU's graphs and fused LSTMs hide theirs."
+    return [spread("arithmetic", useful_flops(peer) / useful_flops(ours))] if device.type == "cpu" else []
 
 # %% ../../nbs/benchmarks/workloads.ipynb #a64421da
 def with_stock_products(job: Job) -> Job:

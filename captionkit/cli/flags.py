@@ -20,7 +20,7 @@ from ..core.names import model_modules
 POST_FORMATS = "csv tsv jsonl parquet xlsx huggingface instagram flickr_export takeout mastodon webdataset".split()
 POST_FORMATS += "photos yfcc instapic attend2u_yfcc redcaps flickr8k flickrstyle senticap karpathy coco".split()
 BENCHMARKS = "mhtn_train mhtn_greedy mhtn_greedy_equal_lengths mhtn_beam mhtn_beam_equal_lengths".split()
-BENCHMARKS += "sflstm_stage_one sflstm_stage_two".split()
+BENCHMARKS += "eicp mhtn_copy sflstm_stage_one sflstm_stage_two".split()
 BENCHMARKS += "metrics metrics_from_text features vlm_train vlm_suggest".split()
 BENCHMARKS += "scale voice_scale vlm_scale data_wait shortcuts calls".split()
 TABLE_FORMATS = ["markdown", "latex"]

@@ -265,14 +265,21 @@ def read_posts(
     share: float | None = None,
     private: bool = False,
 ) -> pd.DataFrame:
-    """Read posts from a table file, an account's export or a published data set. A list of paths is joined.
+    """Read a posts table. Its `attrs["dropped"]` counts what was left out, by reason.
 
-    `format` defaults to what the path's name or contents tell. `images` is the folder of the images.
-    For a table, `columns` maps its names to ours, as in `{"title": "caption"}`, `dayfirst` says how to read
-    03/04/2026, and `sheet` picks a workbook's sheet. `user` names the author of a table or an export, and
-    `unpack` is where the images inside a file go. `share` keeps that share of YFCC100M's users. For a styled
-    data set, `factual` is where its factual captions are. `private` also takes the posts that an export marks as
-    not public, but never messages.
+    - `path`: a table file, an account's export, a folder of photographs or a published data set. A list of them is
+      joined.
+    - `format`: such as `tsv` or `instagram`, where the path's name or contents do not tell.
+    - `columns`: a table's names for ours, as in `{"title": "caption"}`.
+    - `dayfirst`: whether 03/04/2026 is the 3rd of April, where no date in the column settles it.
+    - `encoding`: of text that is not UTF-8, such as `cp1252`.
+    - `images`: the folder of the images, if they are not where the table says.
+    - `factual`: where a styled data set's factual captions are.
+    - `sheet`: of a workbook that has posts on several.
+    - `user`: the author of the whole table or export.
+    - `unpack`: where the images inside a file go. The default is beside that file.
+    - `share`: the share of YFCC100M's users to keep, with all their posts.
+    - `private`: also take the posts that an export marks as not public, but never messages.
     """
     by_format = paths_by_format([path] if isinstance(path, str | os.PathLike) else path, format)
     for_tables = {"columns": columns, "dayfirst": dayfirst, "encoding": encoding, "sheet": sheet}

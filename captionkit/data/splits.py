@@ -194,5 +194,22 @@ def filter_and_split(posts: pd.DataFrame, settings: DataSettings, settled: pd.Se
 
 
 def prepare(posts: pd.DataFrame, **settings: Any) -> Prepared:
-    "Filter and split a posts table, and count what each step drops. `train` calls this itself."
+    """Filter and split a posts table, as `train` does by itself.
+
+    The result has the `posts` that are kept, those that are `removed`, and `dropped`, a count for each reason.
+
+    - `posts`: a posts table.
+    - `settings`: any of the following.
+    - `drop_duplicates=True`: drop a caption whose words its user wrote before.
+    - `ignore_digits=True`: captions that differ only in digits are duplicates too.
+    - `drop_camera_names=True`: drop a caption that is only a file name or a serial number, such as IMG_0520.
+    - `skip_bad_images=False`: drop a post whose image is missing or unreadable. It opens every image on each call.
+    - `max_words=30`: drop longer captions. In a script without spaces, each character is a word.
+    - `min_posts=5`: drop users who have fewer left.
+    - `val_share=0.05`, `test_share=0.1`: the held-out shares.
+    - `split_by='time'`: hold out each user's latest posts. `user` holds out whole users, in the order of a hash of
+      their names, and refuses a `split` column that divides one.
+    - `fill_missing=False`: give an author to a table that has none, and a time to each post that has none.
+    - `learn_from_val=False`: once the epoch is chosen, learn from the validation posts too.
+    """
     return filter_and_split(as_posts(posts), DataSettings.only(settings))

@@ -136,7 +136,12 @@ def write_synthetic(table: pd.DataFrame, folder: Path, seed: int) -> pd.DataFram
 
 
 def synthetic_posts(folder: PathLike, users: int = 64, posts_per_user: int = 30, seed: int = 0) -> pd.DataFrame:
-    "Write synthetic posts to `folder`, as `posts.csv` and `images/`, and return their table."
+    """Write made-up posts, with planted habits and events, and return their table.
+
+    - `folder`: where `posts.csv` and `images/` go.
+    - `users`, `posts_per_user`: how many.
+    - `seed`: the same one gives the same posts.
+    """
     users = convert("users", users, int)
     posts_per_user = convert("posts_per_user", posts_per_user, int)
     if min(users, posts_per_user) < 1:

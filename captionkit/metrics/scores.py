@@ -200,14 +200,22 @@ def score(
     judge: PathLike = DEFAULT_JUDGE,
     cache: PathLike | None = None,
 ) -> Scores:
-    """Score one caption for each item. `captions`, `references` and `images` are keyed by item.
+    """Score one caption for each item. The result is as for `evaluate`.
 
-    `bleu`, `rouge_l`, `cider`, `meteor`, `spice` and `spice_lite` need references. CIDEr-D takes its document
-    frequencies from the items scored, or from the references in `corpus`.
-    `image_match`, `image_rank`, `image_top1` and `clip_score` need images, which the model `judge` looks at.
-    `invented`, `copied`, `authorship`, `detectable` and `style_accuracy` learn from `posts`. Where the keys are
-    its IDs, it also gives each item's image, user, style and hint.
-    A function of your own, `metric(captions, references)`, gets two lists and gives a number for each item.
+    - `captions`: a dict from each item's key to its caption.
+    - `references`: a dict from the same keys to a text or a list of them, or None for metrics that need none.
+    - `metrics`: a name, or a list. `bleu`, `rouge_l`, `cider`, `meteor`, `spice` and `spice_lite` need references.
+      `image_match`, `image_rank`, `image_top1` and `clip_score` need images. `invented`, `copied`, `authorship`,
+      `detectable` and `style_accuracy` learn from `posts`. A function of your own, `metric(captions, references)`, gets
+      two lists and gives a number for each item, or NaN.
+    - `corpus`: other references, from which CIDEr-D takes its weights. By default it takes them from the items, so one
+      item alone scores 0.
+    - `images`: a dict from the keys to paths.
+    - `posts`: a posts table. Where the keys are its IDs, it gives each item's image, user, style and hint, and the
+      intervals are over users. Without a `split` column it is split as `train` would, if that holds out every scored
+      post; otherwise all its other posts are the training posts.
+    - `judge`: the SigLIP or CLIP model of the image metrics, on the hub or in a folder.
+    - `cache`: the folder for its embeddings, as for `train`.
     """
     metrics = check_metrics(metrics)
     items = item_table(captions, references)

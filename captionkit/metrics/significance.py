@@ -140,9 +140,12 @@ def compare(
 ) -> pd.DataFrame:
     """Each system's scores with 95% intervals, and its paired `difference` from the first system.
 
-    Intervals are over users where there are several, and items otherwise. A system may be a list of results, one for
-    each seed, and its intervals then cover the seeds too. `holm` adds `p_holm`, which is corrected for all the
-    comparisons of the table. `ratings` are the files that the rating page saved, or their folder.
+    Intervals are over users where there are several, and items otherwise.
+
+    - `systems`: a result of `evaluate` or `score` for each name. A list of results is one system's seeds, and its
+      intervals then cover those too.
+    - `holm`: add `p_holm`, which is corrected for all the comparisons of the table.
+    - `ratings`: the files that the rating page saved, or their folder.
     """
     lists = seed_lists(systems)
     rows = score_rows(lists)

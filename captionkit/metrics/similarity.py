@@ -97,7 +97,14 @@ class Similarity:
 
 # %% ../../nbs/metrics/similarity.ipynb #d5b7896f
 def similarity(posts: pd.DataFrame, max_interval: int = 50, seed: int = 0) -> Similarity:
-    "TF-IDF cosine similarity within and between users, and by the distance between posts. Nothing is dropped."
+    """The TF-IDF cosine of captions within and between users, and by the distance between posts.
+
+    The result has `intra`, `inter`, `by_interval`, `summary`, and a `table` with intervals and a shuffled control.
+
+    - `posts`: a posts table with users. Nothing is dropped.
+    - `max_interval`: the greatest distance, in posts.
+    - `seed`: of the control's shuffle.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     posts = in_time_order(as_posts(posts))

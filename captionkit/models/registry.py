@@ -72,7 +72,10 @@ def add_model(cls: ModelClass, name: str) -> ModelClass:
 
 
 def register(model: str | type[Model]) -> Callable[..., Any]:
-    'Make a model known by name: `@register("mine")`, or `@register` on a class that sets `name`.'
+    """Make a model known by name, as a decorator of its class.
+
+    - `model`: the name, as in `@register("mine")`; or, as plain `@register`, a class that sets `name`.
+    """
     if isinstance(model, str):
         return lambda cls: add_model(cls, model)
     return add_model(model, vars(model).get("name") or model.__name__)

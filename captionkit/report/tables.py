@@ -19,10 +19,11 @@ import pandas as pd
 
 from ..core.files import whole
 from ..core.settings import check_names
+from ..metrics.significance import GAP
 from .marks import marked, with_texts
 
 TIDY = ["dataset", "system", "metric", "value", "low", "high", "source"]
-NOT_LABELS = {"difference", "difference_low", "difference_high", "p", "p_holm", "seeds"}
+NOT_LABELS = {*GAP, "p_holm", "seeds"}
 NOT_LABELS |= {"users", "largest_gap", "with_ptb", "passes", "commit", "training_seeds", "processor", "run"}
 
 # %% ../../nbs/report/tables.ipynb #4284171b
@@ -38,7 +39,7 @@ def read_results(path: Path) -> pd.DataFrame:
     if missing := [name for name in TIDY if name not in table]:
         raise ValueError(f"{path} is not a tidy result table: it has no {missing[0]!r} column. Give one from figures/.")
     table = table.replace(r"^'(?=[=+\-@\t\r])", "", regex=True)
-    numbers = table.columns.intersection(["value", "low", "high", "difference", "difference_low", "difference_high"])
+    numbers = table.columns.intersection(["value", "low", "high", *GAP])
     return table.astype(dict.fromkeys(numbers, float))
 
 # %% ../../nbs/report/tables.ipynb #aaa6bdf4

@@ -48,13 +48,29 @@ class Captioner:
         hint: str | None = None,
         **decoding: Any,
     ) -> str | list[str]:
-        """A caption for one image, or a list for several or for the rows of a posts table.
+        """A caption for one image, or a list for several.
 
-        `history` defaults to the user's training posts, and `[]` means none. Posts later than `time` do not
-        count, and `time` defaults to that of the latest. `decoding` is `beam=`, or `sample=True` with
-        `temperature=`, `top_p=` and `seed=`; also `max_length=`, `length_penalty=` and `no_repeat_ngram=`.
-        Where a model reads them, `hint` is what the photograph does not show, such as a place, and
-        `strength=` goes from 0, factual, to 1, fully styled.
+        - `images`: a path, or an ID of the features file; a list of those; or a posts table, whose rows have their own
+          user, time, style and hint, and never see themselves.
+        - `user`: whose voice to write in. In a run with one author, it is theirs by default.
+        - `time`: when the post is made; later posts do not count. The default is the time of the latest post, and never
+          the clock. The profile `everyday` reads it from the photograph.
+        - `history`: earlier posts, as a table or a list of dicts, with `[]` for none. The default is the user's
+          training posts. A history of several users gives each their own.
+        - `style`: one of `styles`. The default is `factual`.
+        - `hint`: what the photograph does not show, such as a place, for `vlm` and `fewshot`.
+        - `decoding`: any of the following. The first four are for networks alone.
+        - `beam=1`: the width of the search, up to 100; 1 is greedy.
+        - `length_penalty=0.0`: finished beams rank by their log-probability over their length to this power.
+        - `no_repeat_ngram=0`: no run of so many words comes twice; 0 is off.
+        - `consensus=0`: draw so many samples, and take the caption that agrees best with them. For `mhtn_copy` it is
+          32, unless you give `beam` or `sample`.
+        - `max_length`: in words. The default is the run's `max_words`.
+        - `strength=0.65`: for `voice` with a style, from 0, factual, to 1, fully styled. For `vlm` it is 1, and needs
+          no style.
+        - `sample=False`: draw each word. `voice` draws one of ten suggestions, and `fewshot` asks its server to.
+        - `temperature=1.0`, `top_p=1.0`: for sampling and consensus. Left as they are, `vlm` has 0.8 and 0.9.
+        - `seed`: for sampling. The default is a random one. With one, a sample does not depend on its batch.
         """
         targets = target_table(images, user=user, time=time, style=style, hint=heeded(self.run, hint))
         if targets.empty:
@@ -78,7 +94,11 @@ class Captioner:
         hint: str | None = None,
         **decoding: Any,
     ) -> list[str] | list[list[str]]:
-        "`n` different captions, best first, or such a list for each of several images. The rest is as for `caption`."
+        """Different captions, best first, or such a list for each of several images. The first is the caption.
+
+        - `n`: how many, up to 100. There are fewer only when the model has fewer candidates.
+        - `images`, `user`, `time`, `history`, `style`, `hint`, `decoding`: as for `caption`.
+        """
         if not 1 <= (n := convert("n", n, int)) <= 100:
             raise ValueError(f"n must be from 1 to 100, not {n}.")
         targets = target_table(images, user=user, time=time, style=style, hint=heeded(self.run, hint))
@@ -101,11 +121,15 @@ class Captioner:
         hint: str | None = None,
         **decoding: Any,
     ) -> pd.DataFrame:
-        """What the model does at each word of `caption`, or of the caption that it writes. A row for each word.
+        """What the model does at each word of a caption, with a row for each word.
 
-        If the model explains its history, those words come first, and `part` tells them from the caption's.
-        A posts table is explained along its own captions, and an `id` column tells them apart.
-        A model that asks a server shows what it would send, and sends nothing.
+        MHTN gives its attention, with the history's words first, `mhtn_copy` the post that it copies from, and SF-LSTM
+        its gates. `fewshot` shows what it would send, and sends nothing.
+
+        - `image`: a path or an ID. A posts table is explained along its own captions, and an `id` column tells them
+          apart.
+        - `caption`: the one to follow. The default is the one that the model writes.
+        - `user`, `time`, `history`, `style`, `hint`, `decoding`: as for `caption`.
         """
         targets = target_table(image, user=user, time=time, style=style, hint=heeded(self.run, hint), caption=caption)
         if targets.empty:
@@ -128,7 +152,11 @@ class Captioner:
     def tensors(
         self, posts: pd.DataFrame, *, history: GivenHistory | None = None, style: str | None = None
     ) -> tuple[dict[str, Any], "Tensor"]:
-        "The arguments of `module` for a table of captioned posts, as one batch, and the words that it should predict."
+        """The arguments of `module` for some posts, as one batch, and the words that it should predict.
+
+        - `posts`: a posts table, with a caption in every row.
+        - `history`, `style`: as for `caption`. A batch has one style.
+        """
         from captionkit.data.batches import padded_inputs
 
         model, targets = self._plain(), target_table(posts, style=style)
@@ -193,9 +221,12 @@ def load(
     device: str = "auto",
     server: str | None = None,
 ) -> Captioner:
-    """Open a finished run: a folder, or `hf://owner/name`.
+    """Open a finished run. If its model's code has changed since, it warns, and the run's scores say so.
 
-    One that was trained on a features file needs `features`. `server` is the address that `fewshot` asks, by default
-    that of `CAPTIONKIT_SERVER`.
+    - `path`: a run folder, or `hf://owner/name`, which may end in `@revision`.
+    - `features`: the features file, for a run that was trained on one.
+    - `cache`: the folder of the feature cache, as for `train`.
+    - `device`: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
+    - `server`: the address that `fewshot` asks. The default is that of `CAPTIONKIT_SERVER`, if that is set.
     """
     return Captioner(open_run(path, features, cache, device, server))

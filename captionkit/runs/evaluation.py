@@ -183,13 +183,23 @@ def evaluate(
     cache: PathLike | None = None,
     **decoding: Any,
 ) -> Scores:
-    """Caption one split of `posts` and score it. Each post's history is its user's true earlier posts.
+    """Caption one split of a table, and score it. Each post's history is its user's true earlier posts.
 
-    `max_history` shows the model only the latest so many of those.
-    `style` is the style to write, and `references` the style to score against, by default the same.
-    `metrics`, `judge` and `cache` are as for `score`, and `decoding` as for `Captioner.caption`.
-    In place of a captioner, give anybody's captions of `items(posts, split)`: a file or table with the columns
-    `id` and `caption`, a dict, or a COCO result file. The further arguments are then the data settings.
+    The result has `corpus`, `per_item`, `distinct`, `unavailable`, `table()` and `to_coco(path)`.
+
+    - `captioner`: a `Captioner` or a run folder. Or anybody's captions of `items(posts, split)`: a file or table with
+      the columns `id` and `caption`, a dict, or a COCO result file.
+    - `posts`: a posts table, or the result of `prepare`. A post that the run has seen keeps its saved split.
+    - `split`: `test`, `val` or `train`.
+    - `style`: the style to write in. By default, each item's own.
+    - `references`: the style to score against. By default, the one that is written.
+    - `metrics`: a name or a function, or a list of them, as for `score`.
+    - `shuffle_images`: give each item another's image, to see what the image is worth.
+    - `max_history`: show the model only the latest so many earlier posts. By default it has all.
+    - `judge`: the SigLIP or CLIP model of the image metrics, on the hub or in a folder.
+    - `cache`: the folder of the feature cache. By default, the run's.
+    - `decoding`: as for `Captioner.caption`, but `seed` defaults to 0. With captions that are written already, these
+      are the settings of `prepare` instead.
     """
     shuffle_images = convert("shuffle_images", shuffle_images, bool)
     if is_run_folder(captioner):

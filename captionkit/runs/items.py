@@ -54,9 +54,14 @@ def items(
 ) -> pd.DataFrame:
     """A row for each item of a split: `id`, `image`, `user`, `time`, `style`, `hint` and `history`.
 
-    A history holds earlier items' true captions, so caption each item on its own, then pass the captions to
-    `evaluate`. `max_history` keeps the latest posts of each history, or all if it is None. `settings` are the
-    data settings.
+    A history holds earlier items' true captions, so caption each item on its own. Then pass the captions to `evaluate`.
+
+    - `posts`: a posts table, or the result of `prepare`.
+    - `split`: `test`, `val` or `train`.
+    - `style`: keep only this style's items.
+    - `max_history`: the latest posts that each history keeps, or None for all. With all, a file of them grows with the
+      square of a user's posts.
+    - `settings`: as for `prepare`.
     """
     examples, _ = group_items(table_examples(prepared_table(posts, settings), split), style)
     table = examples.posts.reindex(columns=["id", "image", "user", "time", "style", "hint"])

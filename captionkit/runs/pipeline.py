@@ -200,15 +200,19 @@ def train(
     server: str | None = None,
     **settings: Any,
 ) -> Captioner:
-    """Train `model` on a posts table, into the run folder `out`.
+    """Train a model into a run folder. The same call resumes it from its last whole epoch, or loads it if it is
+    finished.
 
-    `model` defaults to `mhtn`, but a table that is too small for it is refused, with the models that suit it.
-    `profile` is `cpu`, `paper`, `smoke` or one from settings.ini, and any setting can be given by name.
-    `features` is a features file to use instead of pixels, and `cache` places the feature cache.
-
-    If `out` holds this run, it is resumed or only loaded. One with other data, settings or code is refused.
-    `overwrite` trains anew in its place, and keeps the old run until the new one is finished.
-    `server` is as for `load`: training never asks it, and the run does not record it.
+    - `posts`: a posts table, or the result of `prepare`.
+    - `model`: a name, a class or `module:Class`. The default is `mhtn`, but a table that is too small for it is then
+      refused, with the models that suit it.
+    - `out`: the run folder. One that holds a run with other data, settings or code is refused.
+    - `profile`: `cpu`, `everyday`, `paper`, `smoke`, or one from settings.ini.
+    - `features`: a features file to use in place of pixels.
+    - `cache`: the folder of the feature cache. The default is the workspace's, or else your user cache folder.
+    - `overwrite`: train anew in the folder. The old run stays, and loads, until the new one is finished.
+    - `server`: as for `load`. Training never asks it, and the run does not record it.
+    - `settings`: those of `prepare`, or any on the manual's page of settings. They override the profile's.
     """
     asked = list(settings)
     overwrite = convert("overwrite", overwrite, bool)

@@ -63,9 +63,10 @@ def remarks(entry: PublicSet, folder: Path, posts: pd.DataFrame) -> Iterator[str
 
 
 def fetch(name: str, out: PathLike | None = None) -> pd.DataFrame:
-    """Download the public data set `name`, once, and return its posts. `captionkit fetch` lists the names.
+    """Download a public data set, once, and return its posts. A folder that is there is never replaced.
 
-    Its folder is made inside `out`, by default the workspace's `data/raw`. One that is there is never replaced.
+    - `name`: such as `fsa`. `captionkit fetch` lists them.
+    - `out`: where the set's folder is made. The default is the workspace's `data/raw`.
     """
     check_names("data set", [name], SETS)
     entry = SETS[name]

@@ -212,7 +212,12 @@ class DecodingNetwork(Network):
 
 # %% ../../../nbs/models/personal/mhtn.ipynb #9b847c88
 class MHTN(DecodingNetwork):
-    "Equations 1 to 6, for so many `words`, `users` and image `features`. `changes` are settings, such as `width=128`."
+    """Equations 1 to 6 of the MHTN paper.
+
+    - `words`, `users`, `features`: the size of the vocabulary, the number of users, and the width of an image's vector.
+    - `settings`: all of them together. The default is the paper's.
+    - `changes`: settings by name, such as `width=128`.
+    """
 
     settings: MHTNSettings
 
@@ -263,7 +268,17 @@ class MHTN(DecodingNetwork):
         history: Tensor | None = None,
         ages: Tensor | None = None,
     ) -> Tensor:
-        "The logits of each next word, `[batch, length, words]`, from padded tensors: see `packed_batch`."
+        """The logits of each next word, `[batch, length, words]`.
+
+        Words are numbers: 0 pads the end of a row, 1 is unknown, 2 begins a caption and 3 ends it. Yours start at 5.
+
+        - `captions`: the words so far, `[batch, length]`.
+        - `image`: a vector from any backbone, `[batch, features]`.
+        - `user`: numbers from 0, `[batch]`. A new user is -1, as all are by default.
+        - `history`: the recent captions, oldest first and each closed by 4, `[batch, length]`. By default there are
+          none.
+        - `ages`: the seconds since each of those words was posted.
+        """
         if self.image and image is None:
             raise ValueError("This MHTN reads images. Pass image=, or make it with image=False.")
         if self.short_term and self.settings.temporal and history is not None and ages is None:

@@ -121,7 +121,13 @@ def factual_strength(log_styled: Tensor, log_reference: Tensor) -> Tensor:
 def adaptive_loss(
     styled: Tensor, reference: Tensor, targets: Tensor, alpha: float = 1.1, ignore_index: int = -100
 ) -> Tensor:
-    "Equation 6, from both models' logits `[..., words]` and the true words `[...]`."
+    """Equation 6, as a mean over the words.
+
+    - `styled`, `reference`: the styled and the factual model's logits, `[..., words]`.
+    - `targets`: the true words, `[...]`.
+    - `alpha`: the weight of the divergence.
+    - `ignore_index`: a target that does not count, such as padding.
+    """
     log_styled = styled.flatten(0, -2).float().log_softmax(1)
     log_reference = reference.flatten(0, -2).detach().float().log_softmax(1)
     known = targets.flatten() != ignore_index
@@ -132,7 +138,13 @@ def adaptive_loss(
 
 # %% ../../../nbs/models/styled/sflstm.ipynb #fcc94b2d
 class StyleFactualLSTM(StyledNetwork):
-    "NIC, and a `Style` for each of `styles`. `changes` are settings, such as `width=128`."
+    """NIC, and the style-factual cell's weights for each style.
+
+    - `words`, `features`: the size of the vocabulary, and the width of an image's vector.
+    - `styles`: their names, without `factual`.
+    - `settings`: all of them together. The default is the paper's.
+    - `changes`: settings by name, such as `width=128`.
+    """
 
     def __init__(
         self, words: int, features: int, styles: Sequence[str], settings: SFLSTMSettings | None = None, **changes: Any
@@ -198,7 +210,11 @@ class StyleFactualLSTM(StyledNetwork):
         return adaptive_loss(*both, batch.truth().targets, self.alphas[batch.style], ignore_index=UNK)
 
     def forward(self, captions: Tensor, image: Tensor, style: str = "factual") -> Tensor:
-        "The logits of each next word, `[batch, length, words]`, from padded tensors: see `packed_batch`."
+        """The logits of each next word, `[batch, length, words]`.
+
+        - `captions`, `image`: as for `MHTN.forward`.
+        - `style`: of the whole batch.
+        """
         check_names("style", [style], self.styles)
         batch = replace(packed_batch(captions, image), style=self.styles.index(style))
         return batch.truth().layout.pad(self.logits(batch))

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...data.batches import to_device
 from ...data.examples import Examples
 from ...metrics.form import is_function_word
 from .entities import EntityFinder, as_hint, terms
@@ -64,8 +65,9 @@ def reply_loss(chat_model: ChatModel, batch: list[ChatExample]) -> Tensor:
     for request, photograph, reply, targets in batch:
         with chat_model.adapter_precision(), chat_model.at_strength.learning():
             inputs = chat_model.inputs(request, photograph, reply[:-1])
-            logits = chat_model.network(**inputs, logits_to_keep=len(reply), use_cache=False).logits
-        wanted = torch.tensor(targets, device=logits.device)
+            # Without a cache, transformers waits for a GPU to learn whether several texts are packed in one row.
+            logits = chat_model.network(**inputs, logits_to_keep=len(reply), use_cache=chat_model.is_smolvlm).logits
+        wanted = to_device(torch.tensor(targets), logits.device)
         losses.append(F.cross_entropy(logits[0, -len(reply) :].float(), wanted, ignore_index=UNSCORED, reduction="sum"))
     return torch.stack(losses).sum() / count_terms(batch).clamp(min=1)
 

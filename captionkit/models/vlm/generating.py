@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...core.settings import DecodeSettings
 from .inputs import ChatModel, Photograph
+from .sampling import TOP_K, barred_tokens
 
 # %% ../../../nbs/models/vlm/generating.ipynb #957b04d3
 class Asked(NamedTuple):
@@ -28,7 +29,6 @@ def generated(chat_model: ChatModel, asked: Asked, uniform: Tensor, settings: De
     chat, device = chat_model.chat, chat_model.pretrained.device
     inputs = chat_model.inputs(*asked, copies=len(uniform))
     rows = chat_model.network.get_output_embeddings().weight.shape[0]
-    barred = sorted({*chat.marks, *range(len(chat.tokenizer), rows)} - {chat.end})
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(int(2**32 * uniform[0, 0]))
         output = chat_model.network.generate(
@@ -37,11 +37,11 @@ def generated(chat_model: ChatModel, asked: Asked, uniform: Tensor, settings: De
             num_beams=1,
             temperature=float(settings.temperature),
             top_p=float(settings.top_p),
-            top_k=0,
+            top_k=TOP_K,
             repetition_penalty=1.0,
             min_new_tokens=1,
             max_new_tokens=uniform.shape[1],
-            suppress_tokens=[token for token in barred if token < rows],
+            suppress_tokens=barred_tokens(chat, rows),
             eos_token_id=chat.end,
             pad_token_id=chat.end,
         )

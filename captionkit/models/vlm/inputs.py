@@ -23,6 +23,7 @@ from ...core.devices import any_length_attention, autocast
 from ...core.matmul import few_row_products
 from ...core.settings import ImageSettings
 from ...data.backbones import Backbone
+from ...data.batches import to_device
 from ...data.features import CachedFeatures
 from ...data.images import photograph as reduced
 from .adapter import LoRAMerger
@@ -124,9 +125,10 @@ def text_inputs(chat: Chat, prompt: str, reply: list[int]) -> Tensor:
 def cached_inputs(pretrained: Pretrained, chat: Chat, prompt: str, tokens: np.ndarray, reply: list[int]) -> Inputs:
     frame = "<fake_token_around_image>"
     prompt = prompt.replace("<image>", f"{frame}<global-img>{'<image>' * len(tokens)}{frame}")
-    numbers = text_inputs(chat, prompt, reply).to(pretrained.device)
-    vectors = pretrained.network.get_input_embeddings()(numbers)
-    vectors[numbers == pretrained.network.config.image_token_id] = torch.from_numpy(tokens).to(vectors)
+    numbers = text_inputs(chat, prompt, reply)
+    vectors = pretrained.network.get_input_embeddings()(to_device(numbers, pretrained.device))
+    start = numbers[0].tolist().index(pretrained.network.config.image_token_id)
+    vectors[0, start : start + len(tokens)] = to_device(torch.from_numpy(tokens), pretrained.device)
     return {"inputs_embeds": vectors}
 
 # %% ../../../nbs/models/vlm/inputs.ipynb #98f9a2ee
@@ -184,4 +186,5 @@ class ChatModel:
         else:
             inputs = processed_inputs(self.chat, prompt, reduced(photograph.path, self.image_size), reply, copies)
         device, dtype = self.pretrained.device, self.network.dtype
-        return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in inputs.items()}
+        moved = {name: to_device(value, device) for name, value in inputs.items()}
+        return {name: value.to(dtype) if value.is_floating_point() else value for name, value in moved.items()}

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...data.batches import to_device
 from .inputs import ChatModel, Photograph
 
 # %% ../../../nbs/models/vlm/kv_cache.ipynb #25b3d568
@@ -45,11 +46,11 @@ class PrefixCache:
         self.slots = prompt.new_empty(*shape, length + spare, width)
         self.slots[..., :length, :] = prompt
         self.length = length
-        self.owners = torch.full((length,), -1, device=prompt.device)
+        self.owners = torch.full((length,), -1)
 
     def grow(self, owners: Tensor) -> None:
         self.owners = torch.cat([self.owners, owners])
-        self.visible = own_past(self.owners, len(owners))
+        self.visible = to_device(own_past(self.owners, len(owners)), self.slots.device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         "Each of the three is `[1, heads, new tokens, width]`, and so is the result."
@@ -98,4 +99,5 @@ class KVCache:
 
         positions = tokens.new_tensor([cache.length for cache in self.caches])[prefill] + self.written + step
         self.written += tokens.shape[2]
-        return packed_logits(self.network, tokens[prefill, reply, step], positions, attend)
+        real = to_device(torch.stack([tokens[prefill, reply, step], positions]), self.caches[0].slots.device)
+        return packed_logits(self.network, real[0], real[1], attend)

@@ -50,15 +50,18 @@ class TrainingBatch:
     target: Tensor  # [n-grams]
     weight: Tensor  # [n-grams]
     fits: Tensor  # [sources], the length penalty against the true captions
+    posts: int = 1
 
     @classmethod
     def joined(cls, encoded: Sequence[Self]) -> Self:
-        parts = {name: [getattr(batch, name).numpy() for batch in encoded] for name in vars(encoded[0])}
+        parts = {
+            name: [getattr(batch, name).numpy() for batch in encoded] for name in vars(encoded[0]).keys() - {"posts"}
+        }
         sizes = np.array([list(map(len, parts[name])) for name in ("grams", "sources")])
         shifts = np.repeat(sizes.cumsum(1) - sizes, [link.shape[1] for link in parts["link"]], 1)
         joined = {name: np.concatenate(each, int(name == "link")) for name, each in parts.items()}
         joined |= {"link": joined["link"] + shifts, "post": np.repeat(np.arange(len(encoded)), sizes[1])}
-        return cls(**{name: torch.from_numpy(array) for name, array in joined.items()})
+        return cls(**{name: torch.from_numpy(array) for name, array in joined.items()}, posts=len(encoded))
 
 # %% ../../../nbs/models/voice/forecast.ipynb #1848538f
 def training_example(evidence: Evidence, references: Sequence[str], rng: np.random.Generator) -> TrainingBatch:
@@ -104,7 +107,7 @@ class NgramScorer(nn.Module):
         "The mean over the posts."
         logits, votes = self(batch.sources, batch.post, batch.grams, batch.link)
         shares = F.binary_cross_entropy_with_logits(logits, batch.target, batch.weight, reduction="sum")
-        fits = votes.new_zeros(int(batch.post[-1]) + 1).index_add(0, batch.post, votes * batch.fits)
+        fits = votes.new_zeros(batch.posts).index_add(0, batch.post, votes * batch.fits)
         return shares / len(fits) - (fits + 1e-3).log().mean()
 
 # %% ../../../nbs/models/voice/forecast.ipynb #c456ea17
