@@ -17,9 +17,12 @@ from conftest import BUILT_IN, MODELS
 from servers import mock_server
 
 import captionkit as ck
+from captionkit.data.examples import split_examples
 from captionkit.data.features import CachedFeatures
 from captionkit.data.synthetic import synthetic_styled
 from captionkit.data.writing import write_table
+from captionkit.engine.validation import held_out_loss
+from captionkit.models.vlm.collator import Collator
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 MODEL_OF = {name: name for name in BUILT_IN} | {"voice_personal": "voice"}
@@ -53,9 +56,20 @@ def captions_of(name):
         return {"captions": captioner.caption(posts[::9]), "test": test}
 
 
-@pytest.mark.parametrize("name", MODEL_OF)
+@pytest.mark.parametrize("name", [name for name in MODEL_OF if name != "vlm"])
 def test_a_stored_run_gives_the_captions_that_it_gave(name):
     assert captions_of(name) == json.loads((FIXTURES / f"{name}.json").read_bytes())
+
+
+def test_a_stored_vlm_has_the_validation_loss_that_it_had():
+    "How it samples may change between releases, and what it has learned may not."
+    captioner = ck.load(FIXTURES / "vlm", device="cpu")
+    model, losses = captioner.run.model, captioner.losses
+    collator = Collator(model.chat_model, model.authors, model.entities(), model.settings.model, 0)
+    with contextlib.chdir(FIXTURES):
+        val = split_examples(ck.prepare(table_for("vlm")).posts, "val", captioner.run.source)
+        assert held_out_loss(val, collator.held_out) == pytest.approx(losses.val_loss[losses.kept].item(), rel=1e-4)
+    assert all(captions_of("vlm")["test"])
 
 
 def test_a_voice_of_model_format_2_gives_the_captions_that_it_gave():

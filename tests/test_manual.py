@@ -1,9 +1,11 @@
 """The manual's examples, on synthetic posts, with each model at its smallest."""
 
+import inspect
 import os
 import re
 import shlex
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,10 @@ from conftest import ROOT
 from judges import tiny_siglip
 
 import captionkit as ck
+from captionkit import nn
 from captionkit.cli.flags import make_parser
 from captionkit.cli.program import main
-from captionkit.core.settings import PROFILES
+from captionkit.core.settings import PROFILES, DataSettings, DecodeSettings
 from captionkit.data.synthetic import synthetic_styled
 from captionkit.metrics.context import DEFAULT_JUDGE
 from captionkit.runs import pipeline
@@ -73,6 +76,19 @@ def test_a_pages_python_runs(page, desk):
 def test_a_pages_commands_and_flags_exist(page):
     for words in commands(page):
         assert make_parser().parse_args(words).command == words[0]
+
+
+def test_every_public_argument_is_explained_with_its_default():
+    methods = [getattr(ck.Captioner, name) for name in ("caption", "suggest", "explain", "tensors")]
+    functions = [getattr(ck, name) for name in ck.__all__ if name.islower()]
+    networks = [nn.MHTN, nn.MHTN.forward, nn.StyleFactualLSTM, nn.StyleFactualLSTM.forward, nn.adaptive_loss]
+    kinds = {ck.prepare: DataSettings, ck.Captioner.caption: DecodeSettings}
+    for each in [*methods, *functions, *networks]:
+        listed = dict(re.findall(r"`(\w+)=?(.*?)`", "".join(re.findall(r"(?m)^ *- (.+?):", each.__doc__))))
+        settings = asdict(kinds[each]()) if each in kinds else {}
+        assert listed.keys() == {*inspect.signature(each).parameters, *settings} - {"self"}, each
+        defaults = {name: repr(value) for name, value in settings.items() if name not in ("max_length", "seed")}
+        assert {name: default for name, default in listed.items() if default} == defaults
 
 
 def test_the_way_from_posts_to_sidecars_runs(desk):

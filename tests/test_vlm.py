@@ -352,11 +352,36 @@ def test_cutting_out_a_name_leaves_no_broken_sentence(text, kept):
 
 def test_a_clumsy_caption_comes_last(pair, few):
     with patch.object(
-        CaptionGenerator, "texts", lambda *_: [dict.fromkeys(["boat : !", "sun sun", "tiny moon"], True)]
+        CaptionGenerator, "texts", lambda *_: [dict.fromkeys(["boat : !", "sun sun", "a [boat", "tiny moon"], True)]
     ):
         assert pair.suggest(few.image[0])[0] == "tiny moon"
-        with patch.object(PMIReranker, "__call__", lambda *_: [9, 9, 0]):
+        with patch.object(
+            PMIReranker, "__call__", lambda _, image, texts: [9 * (text != "tiny moon") for text in texts]
+        ):
             assert pair.caption(few.image[0]) == "tiny moon"
+
+
+def test_the_reranker_chooses_among_the_first_four_that_have_no_fault(pair, few):
+    drawn = dict.fromkeys(["sun sun", "sun", "moon", "a tree", "boat", "a fish day"], True)
+
+    def texts(generator, searches):
+        searches[0].outline = Outline(1)
+        return [drawn]
+
+    with (
+        patch.object(CaptionGenerator, "texts", texts),
+        patch.object(PMIReranker, "__call__", lambda _, image, texts: list(map(len, texts))),
+    ):
+        assert pair.suggest(few.image[0], n=6)[0] == pair.caption(few.image[0]) == "a tree"
+
+
+def test_a_voice_that_only_guesses_names_gets_two_rounds(pair, few):
+    def texts(generator, searches):
+        return [{"We met Ann" if generator.decoding.strength else "a boat": True}]
+
+    with patch.object(CaptionGenerator, "texts", autospec=True, side_effect=texts) as rounds:
+        pair.suggest(few.image[0])
+    assert sum(call.args[0].decoding.strength for call in rounds.call_args_list) == 2
 
 
 def test_a_reply_that_runs_on_is_stopped_and_not_taken_for_whole(pair):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WORDS', 'TOKENS', 'Blog', 'same_loss', 'race', 'control', 'our_training', 'stock_training', 'vlm_train',
-           'FixedWriter', 'our_suggestions', 'vlm_suggest']
+           'FixedWriter', 'NoEntities', 'our_suggestions', 'vlm_suggest']
 
 # %% ../../nbs/benchmarks/vlm.ipynb #ee8ff42b
 from copy import copy
@@ -20,16 +20,17 @@ import torch
 from .extraction import write_photographs
 from .stock_vlm import Stock, stock_samples
 from .timing import BenchmarkSettings, Job, Rows, agreement, interleave, speedup, spread
+from ..core.devices import any_length_attention
 from ..core.memory import reusing_memory
 from ..core.settings import DecodeSettings
 from ..engine.training import Stage, Trainer
 from ..models.vlm.adapter import adapter_weights
 from ..models.vlm.collator import ChatExample, count_terms, reply_loss
-from ..models.vlm.entities import EntityFinder
+from ..models.vlm.entities import EntityFinder, Term
 from ..models.vlm.inputs import ImageTokens, Photograph
 from ..models.vlm.model import SAMPLING, VLM
 from ..models.vlm.prompts import PromptFields, outline_of
-from ..models.vlm.reranking import CaptionGenerator, PMIReranker, Search, candidates, in_groups
+from ..models.vlm.reranking import CaptionGenerator, Search, in_groups, suggestions
 from ..runs.pipeline import new_model
 
 # %% ../../nbs/benchmarks/vlm.ipynb #3e7bd330
@@ -128,6 +129,14 @@ class FixedWriter(CaptionGenerator):
         request, uniform, _ = super().plan(search)
         return request, uniform[:, :TOKENS], np.inf
 
+    def texts(self, searches: list[Search]) -> list[dict[str, bool]]:
+        return [dict.fromkeys(texts, True) for texts in super().texts(searches)]
+
+
+class NoEntities(EntityFinder):
+    def is_detail(self, term: Term) -> bool:
+        return False
+
 
 def our_suggestions(blog: Blog, count: int, plain: bool = False) -> None:
     chat_model = copy(blog.model.chat_model)
@@ -136,22 +145,22 @@ def our_suggestions(blog: Blog, count: int, plain: bool = False) -> None:
     options = replace(blog.model.settings.model, **{"guidance": 0, "samples": 5} if plain else {})
     generator = FixedWriter(
         chat_model,
-        EntityFinder(chat_model.chat.tokenizer, []),
+        NoEntities(chat_model.chat.tokenizer, []),
         options,
         DecodeSettings(max_length=100, **SAMPLING),
         True,
     )
     searches = [Search(*each, np.random.default_rng(0)) for each in zip(blog.all_fields, blog.photographs(count))]
-    with chat_model.writing():
-        reranker = PMIReranker(chat_model)
-        for group in in_groups(searches, generator):
-            for search, texts in zip(group, generator.texts(group)):
-                if not plain:
-                    candidates(generator, reranker, search, dict.fromkeys(texts, True), 0)
+    with any_length_attention(blog.model.device):
+        if plain:
+            for group in in_groups(searches, generator):
+                generator.texts(group)
+        else:
+            suggestions(generator, searches, 5)
 
 # %% ../../nbs/benchmarks/vlm.ipynb #8b0b3d0d
 def vlm_suggest(bench: BenchmarkSettings, folder: Path) -> Rows:
-    count = bench.size(32, 2)
+    count = bench.size(16, 2)
     blog = Blog(bench, folder, count)
 
     def peer(stock: Stock, count: int) -> Job:

@@ -19,8 +19,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...core.devices import any_length_attention, autocast
-from ...core.matmul import few_row_products
+from ...core.devices import autocast
 from ...core.settings import ImageSettings
 from ...data.backbones import Backbone
 from ...data.batches import to_device
@@ -159,14 +158,6 @@ class ChatModel:
         self.is_smolvlm = is_plain_smolvlm(self.network.config)
         self.chat = Chat(pretrained.processor)
         self.at_strength = LoRAMerger(self.network)
-
-    def writing(self) -> AbstractContextManager[Any]:
-        device = self.pretrained.device
-        return (
-            few_row_products(device)
-            if device.type == "cpu" and not self.at_strength.merges
-            else any_length_attention(device)
-        )
 
     def adapter_precision(self) -> AbstractContextManager[Any]:
         "Within it, the adapter computes in the frozen weights' type."

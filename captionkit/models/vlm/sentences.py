@@ -89,7 +89,7 @@ def fragment(text: str, untold: Untold, max_length: int) -> str:
     return text
 
 # %% ../../../nbs/models/vlm/sentences.ipynb #7d573e68
-STRAY_MARKS = regex.compile(r'[,;:(] *[,.;:!?](?!\w)|" "|\( *\)|[,;:] *$')
+STRAY_MARKS = regex.compile(r'[,;:(] *[,.;:!?](?!\w)|" "|\( *\)|[,;:] *$|[(\[]\w[^)\]]*$')
 STUTTER = regex.compile(r"(?i)\b(\w+),? \1\b")
 
 
