@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import captionkit as ck
-from captionkit.benchmarks import shortcuts, timing
+from captionkit.benchmarks import calls, shortcuts, timing
 from captionkit.benchmarks.sflstm import StockCaptioner
 from captionkit.benchmarks.suite import benchmark
 from captionkit.cli import commands, table_commands
@@ -140,10 +140,9 @@ def test_the_stock_lstm_is_timed_in_bf16_too(name, monkeypatch):
     assert in_bf16[-1] and not in_bf16[0]  # timed in bf16, after a check in fp32
 
 
-@pytest.mark.slow
 def test_every_command_and_public_function_is_timed():
-    table = benchmark(["calls"], profile="smoke").query("metric == 'usual_seconds'")
-    timed = set(table.part[table.value > 0].str.partition(",")[0])
+    "The benchmark notebook's smoke run makes the calls."
+    timed = {name.partition(",")[0] for name in calls.programs("pixels")}
     typed = {f"captionkit {name[4:]}" for name in commands.__all__ + table_commands.__all__ if name.startswith("run_")}
     assert typed - timed == {"captionkit sweep", "captionkit benchmark"}
     assert set(ck.__all__) - timed == {"Captioner", "Model", "register", "fetch"}

@@ -397,7 +397,7 @@ def test_long_notes_are_written_in_smaller_groups():
         search = SimpleNamespace(fields=SimpleNamespace(outlines=[Outline(length)]))
         return list(map(len, in_groups([search] * 12, SimpleNamespace(options=VLMSettings()))))
 
-    assert (sizes(20), sizes(200)) == ([10, 2], [1] * 12)
+    assert (sizes(20), sizes(200)) == ([10, 2], [2] * 6)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ class Search:
         return self.outline.marks is not None and 3 * len(words(caption)) < 2 * self.outline.length
 
     def insists(self) -> bool:
-        return bool(self.found) and all(each.lacks_hint for each in self.found if each.round == 0)
+        return 2 * sum(each.lacks_hint for each in self.found) > len(self.found)
 
     def has(self, count: int) -> bool:
         return len(distinct(each for each in self.found if each.is_sound())) >= count
@@ -235,8 +235,10 @@ def suggestions(generator: CaptionGenerator, searches: list[Search], count: int)
                 yield search, candidates(bolder, search, texts, number)
 
     in_voice = count - (count >= PLAIN_FROM)
-    for number in range(2 + count // 6):
-        for search, found in play(generator, [search for search in searches if not search.has(in_voice)], number):
+    rounds = 2 + count // 6
+    for number in range(rounds + 1):
+        going = [search for search in searches if not search.has(in_voice) and (number < rounds or search.fields.hint)]
+        for search, found in play(generator, going, number):
             search.found += found
     reranker = PMIReranker(generator.chat_model)
     for search in searches:
