@@ -14,8 +14,10 @@ format:
     html-math-method: mathml
     code-overflow: wrap
     tbl-colwidths: false
-    include-in-header:
-      text: "<style>main table { display: block; overflow-x: auto }</style>"
+    html-table-processing: none
+    lightbox: true
+    css: nbs/site/site.css
+    filters: [nbs/site/equations.lua]
 
 website:
   title: captionkit
@@ -25,60 +27,46 @@ website:
     collapse-level: 1
     contents:
       - {text: Start, href: README.md}
-      - section: The papers, in order
+      - {text: A ten-minute tour, href: nbs/index.ipynb}
+      - section: MHTN, step by step
         contents:
-          - nbs/index.ipynb
-          - nbs/experiments/01_verify_data.ipynb
-          - nbs/models/personal/mhtn.ipynb
-          - nbs/models/personal/mhtn_copy.ipynb
-          - nbs/experiments/02_train.ipynb
-          - nbs/experiments/03_train_on_gpu.ipynb
-          - nbs/experiments/04_ablate_mhtn.ipynb
-          - nbs/experiments/05_compare_personal.ipynb
-          - nbs/experiments/06_inspect_mhtn.ipynb
-          - nbs/models/styled/sflstm.ipynb
-          - nbs/experiments/07_compare_styled.ipynb
-          - nbs/experiments/08_inspect_sflstm.ipynb
-          - nbs/experiments/09_compare_sentiment.ipynb
-          - nbs/experiments/10_benchmark.ipynb
-          - nbs/experiments/11_tune_styled.ipynb
-          - nbs/experiments/12_check_metrics.ipynb
-          - nbs/experiments/13_truth_and_voice.ipynb
-          - nbs/experiments/14_new_users.ipynb
-          - nbs/experiments/15_ablate_ours.ipynb
-      - section: Manual
+          - {text: "The paper, and what we found", href: nbs/docs/mhtn.md}
+          - {text: "The data", href: nbs/experiments/01_verify_data.ipynb}
+          - {text: "The model", href: nbs/models/personal/mhtn.ipynb}
+          - {text: "Training", href: nbs/experiments/02_train.ipynb}
+          - {text: "Training on a GPU", href: nbs/experiments/03_train_on_gpu.ipynb}
+          - {text: "Ablations", href: nbs/experiments/04_ablate_mhtn.ipynb}
+          - {text: "Against its baselines", href: nbs/experiments/05_compare_personal.ipynb}
+          - {text: "Captions and attention", href: nbs/experiments/06_inspect_mhtn.ipynb}
+      - section: SF-LSTM, step by step
         contents:
-          - nbs/docs/which-model.md
-          - nbs/docs/terms.md
-          - nbs/docs/your-data.md
-          - nbs/docs/keeping.md
-          - nbs/docs/fewshot.md
-          - nbs/docs/voice.md
-          - nbs/docs/vlm.md
-          - nbs/docs/mhtn-copy.md
-          - nbs/docs/api.md
-          - nbs/docs/pytorch.md
-          - nbs/docs/adding-a-model.md
-          - nbs/docs/settings.md
-          - nbs/docs/experiments.md
-          - nbs/docs/personal-study.md
-          - nbs/docs/mhtn-parts.md
-          - nbs/docs/results.md
-          - nbs/docs/speed.md
-          - nbs/docs/metrics.md
-          - nbs/docs/truth-and-voice.md
-          - nbs/docs/any-system.md
-          - nbs/docs/rating.md
-          - nbs/docs/formats.md
-          - nbs/docs/layout.md
-          - nbs/docs/equations.md
-          - nbs/docs/deviations.md
-          - nbs/docs/citing.md
-          - data/README.md
-      - nbs/try_it.ipynb
-      - nbs/reference.ipynb
-      - nbs/nn.ipynb
-      - CHANGELOG.md
+          - {text: "The paper, and what we found", href: nbs/docs/sflstm.md}
+          - {text: "The model", href: nbs/models/styled/sflstm.ipynb}
+          - {text: "Against its baselines", href: nbs/experiments/07_compare_styled.ipynb}
+          - {text: "Gates and captions", href: nbs/experiments/08_inspect_sflstm.ipynb}
+          - {text: "Sentiment", href: nbs/experiments/09_compare_sentiment.ipynb}
+      - section: Beyond the papers
+        contents:
+          - {text: "Our four models", href: nbs/docs/our-models.md}
+          - {text: "Speed", href: nbs/experiments/10_benchmark.ipynb}
+          - {text: "Tuning the styled models", href: nbs/experiments/11_tune_styled.ipynb}
+          - {text: "Checking the metrics", href: nbs/experiments/12_check_metrics.ipynb}
+          - {text: "Truth and voice", href: nbs/experiments/13_truth_and_voice.ipynb}
+          - {text: "New users", href: nbs/experiments/14_new_users.ipynb}
+          - {text: "Ablating our models", href: nbs/experiments/15_ablate_ours.ipynb}
+      - section: Using it
+        contents:
+          - {text: "Your own photographs", href: nbs/docs/your-photographs.md}
+          - {text: "Widgets", href: nbs/try_it.ipynb}
+          - {text: "The API and the command", href: nbs/docs/api.md}
+          - {text: "In your PyTorch code", href: nbs/nn.ipynb}
+          - {text: "Settings", href: nbs/docs/settings.md}
+          - {text: "Metrics", href: nbs/docs/metrics.md}
+          - {text: "Data sets", href: data/README.md}
+          - {text: "Formats", href: nbs/docs/formats.md}
+          - {text: "Running and speed", href: nbs/docs/running.md}
+      - {text: Reference, href: nbs/reference.ipynb}
+      - {text: Upgrading, href: CHANGELOG.md}
       - section: The library
         contents:
           - {section: core, contents: "nbs/core/**"}

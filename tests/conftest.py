@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -21,6 +22,12 @@ settings.load_profile("quick")
 ROOT = Path(__file__).parent.parent
 MODELS = registered()
 BUILT_IN = sorted(MODELS)
+
+
+def api_examples(heading):
+    "The Python of one section of the manual's page on the API."
+    section = (ROOT / "nbs/docs/api.md").read_text("utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
 
 
 def pytest_collection_finish():

@@ -67,7 +67,7 @@ def check_figure(path):
 
 def promised_files(name):
     "The files that the manual says a notebook writes."
-    manual = (ROOT / "nbs/docs/experiments.md").read_text(encoding="utf-8")
+    manual = (ROOT / "nbs/docs/running.md").read_text(encoding="utf-8")
     (row,) = re.findall(rf"^\| \[{name}\].*", manual, re.MULTILINE)
     files = ["results.csv"] if "`results`" in row else re.findall(r"`(\w+\.(?:csv|png))`", row)
     assert files, f"the manual names no file of {name}"

@@ -8,7 +8,7 @@ import warnings
 
 import pandas as pd
 import pytest
-from conftest import MODELS, ROOT
+from conftest import MODELS, api_examples
 from PIL import Image
 
 import captionkit as ck
@@ -106,18 +106,16 @@ def test_the_help_has_an_example_that_parses(name, capsys):
 
 
 def test_the_manuals_worked_example_runs(tmp_path, monkeypatch):
-    page = (ROOT / "nbs/docs/adding-a-model.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     try:
-        exec("\n".join(blocks), namespace)
+        exec(api_examples("Adding a model"), namespace)
         film = ck.train(namespace["posts"], "film", out="runs/film", profile="smoke")
     finally:
         MODELS.pop("favourites", None)
         MODELS.pop("film", None)
     assert type(film.module).__name__ == "FiLMNetwork" and film.losses.val_loss.diff().iloc[-1] < 0
-    table = namespace["table"].query("system == 'favourites' and metric == 'cider'")
+    table = namespace["table"].query("metric == 'cider'")
     assert table.value.item() > 0 and len(namespace["caption"].split()) == 3
 
 

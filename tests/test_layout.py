@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 import pytest
 from conftest import ROOT
 
-# A folder imports only from its own line and those above it. nbs/docs/layout.md says what each is for.
+# A folder imports only from its own line and those above it. nbs/docs/running.md says what each is for.
 LAYERS = [
     ["core"],
     ["data", "data/formats"],

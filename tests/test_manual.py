@@ -24,14 +24,15 @@ from captionkit.metrics.context import DEFAULT_JUDGE
 from captionkit.runs import pipeline
 
 PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("nbs/docs/*.md"))]}
-TESTED_ELSEWHERE = {"adding-a-model.md", "any-system.md"}
-ONE_AUTHOR = {"README.md", "vlm.md", "fewshot.md"}
+TESTED_ELSEWHERE = "## Anybody's system"  # and all that follows it
+ONE_AUTHOR = {"README.md", "our-models.md"}
 OLLAMA = "http://localhost:11434/v1"
 
 
 def blocks(page, language):
     "The tests' mock stands in for Ollama."
     text = PAGES[page].replace(OLLAMA, os.environ.get("CAPTIONKIT_SERVER", "mock"))
+    text = text.partition(TESTED_ELSEWHERE)[0] if language == "python" else text
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
@@ -58,7 +59,7 @@ def desk(tmp_path, monkeypatch):
     return posts.assign(user=np.where(posts.user == posts.user[0], "u07", "u08"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in TESTED_ELSEWHERE])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_pages_python_runs(page, desk):
     (desk.query("user == 'u07'") if page in ONE_AUTHOR else desk).to_csv("posts.csv", index=False)
     given = {"ck": ck, "np": np, "posts": ck.read_posts("posts.csv"), "ids": ["a"], "array": np.ones((1, 4))}
@@ -93,11 +94,12 @@ def test_every_public_argument_is_explained_with_its_default():
 
 def test_the_way_from_posts_to_sidecars_runs(desk):
     desk.query("user == 'u07'").to_csv("posts.csv", index=False)
-    for words in commands("your-data.md")[1:]:  # the first imports an export, which test_exports.py does
+    steps = commands("your-photographs.md")
+    for words in steps[1:4]:  # the first imports an export, which test_exports.py does
         assert main(words) == 0
     assert "one.jpg" in Path("choose.html").read_text("utf-8")
     chosen = {"image": ["photos/one.jpg"], "caption": ["Fog at last"], "user": ["u07"], "time": ["2026-12-01"]}
     pd.DataFrame(chosen).to_csv("chosen.csv", index=False)
-    for words in commands("keeping.md")[1:]:
+    for words in steps[4:]:
         assert main(words) == 0
     assert "Fog at last" in Path("photos/one.jpg.xmp").read_text("utf-8") and len(ck.read_posts("more.csv")) == 21

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import MODELS, ROOT
+from conftest import MODELS, api_examples
 from judges import tiny_clip, tiny_siglip
 
 import captionkit as ck
@@ -251,9 +251,8 @@ def test_the_commands_go_from_items_to_a_table_on_the_first_runs_split(posts, po
 
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    page = (ROOT / "nbs/docs/any-system.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], namespace := {})
+    exec(api_examples("Anybody's system"), namespace := {})
     copied = namespace["table"].query("metric == 'copied'")
     assert copied.value.tolist() == [1, 1] and copied.p_holm.iloc[1] == 1
 

@@ -58,7 +58,16 @@ class Aliases:
 
 
 class Model(ABC):
-    "Subclass this, and decorate the class with `register`, to add a model."
+    """Subclass this, and decorate the class with `register`, to add a model. It must define `caption`.
+
+    It may also declare these, and define any of the other methods:
+
+    - `reads`: a `Reads` of `image` (`pooled` or `grid`), `user`, `history`, `style` and `hint`.
+    - `Settings`: its own, as a frozen dataclass of `Model.Group`. Their values are in `self.settings.model`.
+    - `needs_users`: if false, it is given tables without users even if it reads them.
+    - `has_strength`: whether callers may pass `strength=`.
+    - `caveat`: a few words that the experiments' tables show beside its scores.
+    """
 
     Reads: ClassVar = Reads
     Group: ClassVar = config.Group
@@ -119,7 +128,7 @@ class Model(ABC):
         return None
 
     def absorb(self, posts: Examples, folder: Path) -> None:
-        "After `fit`, learn from the validation posts too. `posts` has those and the training posts."
+        "After `fit`, learn from `posts`, which has the validation posts too. The profile `everyday` needs this."
         raise ValueError(f"{self.name} cannot learn from its validation posts.")
 
     @abstractmethod
@@ -135,7 +144,10 @@ class Model(ABC):
         raise ValueError(f"{self.name} has no explain.")
 
     def anonymise(self, aliases: Aliases) -> str:
-        "Rename its users and images, and forget contacts, before it is saved to be shared. Return what it still holds."
+        """Rename its users and images, and forget contacts, for `captionkit share`. Return what it still holds.
+
+        The new names are `aliases.user(name)` and `aliases.image(path)`.
+        """
         raise ValueError(f"{self.name} has no anonymise.")
 
     def history_length(self) -> int | None:

@@ -85,7 +85,7 @@ class NeuralModel(Model):
 
     network_class: ClassVar[type[Network]]
     distributed = True
-    fewest_posts = 250  # measured on MHTN: docs/which-model.md
+    fewest_posts = 250  # measured on MHTN: see runs/suitability
 
     def set_up(self, train: Examples) -> None:
         "Take the vocabulary, the users and the feature scale from `train`, and build the network."
