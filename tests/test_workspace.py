@@ -6,10 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
+from notebooks import code_cells
 
 import captionkit as ck
 from captionkit.cli.program import main
@@ -69,7 +72,10 @@ def prose(page):
 
 def anchors(page):
     "As GitHub and the site name the headings."
-    headings = re.findall(r"(?m)^#+ (.+)", re.sub(r"(?s)```.*?```", "", prose(page)))
+    with redirect_stdout(StringIO()) as entries:
+        if page.name == "reference.ipynb":
+            exec(*code_cells(page), {})
+    headings = re.findall(r"(?m)^#+ (.+)", re.sub(r"(?s)```.*?```", "", f"{prose(page)}\n{entries.getvalue()}"))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 

@@ -21,11 +21,12 @@ from .extraction import write_photographs
 from .stock_vlm import Stock, stock_samples
 from .timing import BenchmarkSettings, Job, Rows, agreement, interleave, speedup, spread
 from ..core.devices import any_length_attention
+from ..core.matmul import few_row_products
 from ..core.memory import reusing_memory
 from ..core.settings import DecodeSettings
 from ..engine.training import Stage, Trainer
 from ..models.vlm.adapter import adapter_weights
-from ..models.vlm.collator import ChatExample, count_terms, reply_loss
+from ..models.vlm.collator import ChatExample, count_terms, in_pairs, reply_loss
 from ..models.vlm.entities import EntityFinder, Term
 from ..models.vlm.inputs import ImageTokens, Photograph
 from ..models.vlm.model import SAMPLING, VLM
@@ -90,7 +91,7 @@ def our_training(blog: Blog, count: int) -> None:
     stage = Stage(
         "train", np.arange(count), list(adapter_weights(chat_model.network).values()), partial(reply_loss, chat_model)
     )
-    settings = replace(blog.model.settings.train, batch_size=1, accumulation_steps=4)
+    settings = in_pairs(replace(blog.model.settings.train, batch_size=1, accumulation_steps=4), chat_model)
     trainer = Trainer(
         chat_model.network, [stage], lambda rows: [batch[n] for n in rows], settings, blog.folder, count_terms
     )
@@ -147,11 +148,11 @@ def our_suggestions(blog: Blog, count: int, plain: bool = False) -> None:
         chat_model,
         NoEntities(chat_model.chat.tokenizer, []),
         options,
-        DecodeSettings(max_length=100, **SAMPLING),
+        DecodeSettings(max_length=100, strength=1, **SAMPLING),
         True,
     )
     searches = [Search(*each, np.random.default_rng(0)) for each in zip(blog.all_fields, blog.photographs(count))]
-    with any_length_attention(blog.model.device):
+    with any_length_attention(blog.model.device), few_row_products(blog.model.device, chat_model.network.dtype):
         if plain:
             for group in in_groups(searches, generator):
                 generator.texts(group)

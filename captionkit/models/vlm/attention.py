@@ -15,12 +15,22 @@ from ...core import matmul
 
 # %% ../../../nbs/models/vlm/attention.ipynb #2c48235e
 def plain_attention(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor | None = None,
+    *_: Any,
+    scaling: float,
+    **__: Any,
 ) -> tuple[Tensor, None]:
     "From `[batch, heads, tokens, width]` to `[batch, tokens, heads, width]`. Several heads may share their keys."
     heads, tokens, width = query.shape[1:]
     shared, known = key.shape[1:3]
-    future = query.new_full((tokens, known), -torch.inf).triu(known - tokens + 1).repeat(heads // shared, 1)
+    future = query.new_full((tokens, known), -torch.inf).triu(known - tokens + 1)
+    if layer.is_causal and visible is not None:
+        future = future.masked_fill(~visible[0, 0], -torch.inf)
+    future = future.repeat(heads // shared, 1)
     results = []
     for q, k, v in zip(query, key, value):
         scores = (q * scaling).reshape(shared, -1, width) @ k.mT

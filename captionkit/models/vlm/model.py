@@ -19,6 +19,7 @@ from torch import Tensor
 from ...core import settings as config
 from ...core.devices import any_length_attention
 from ...core.files import progress_bar, read_json, write_json
+from ...core.matmul import few_row_products
 from ...core.processes import DeviceName
 from ...core.tensors import read_tensors, write_tensors
 from ...data.backbones import Backbone, file_hash
@@ -31,7 +32,7 @@ from ..interface import Aliases, Model, Reads
 from ..parts.contacts import CONTACT
 from ..registry import register
 from .adapter import adapter_weights, add_adapter, set_adapter
-from .collator import Collator, count_terms, reply_loss
+from .collator import Collator, count_terms, in_pairs, reply_loss
 from .entities import EntityFinder
 from .inputs import ChatModel, ImageTokens, Photograph, describe_tower
 from .options import RECIPE, SMOKE, VLMSettings
@@ -109,7 +110,7 @@ class VLM(Model):
         return EntityFinder(self.chat_model.chat.tokenizer, self.authors.names)
 
     def fit_adapter(self, posts: Examples, val: Examples, checkpoint: Path, **changes: Any) -> pd.DataFrame:
-        recipe = replace(self.settings.train, compile=False, **changes)
+        recipe = in_pairs(replace(self.settings.train, compile=False, **changes), self.chat_model)
         collator = Collator(self.chat_model, self.authors, self.entities(), self.settings.model, recipe.history_dropout)
         weights = list(adapter_weights(self.chat_model.network).values())
         stage = Stage("train", np.arange(len(posts)), weights, partial(reply_loss, self.chat_model))
@@ -150,7 +151,7 @@ class VLM(Model):
         return written
 
     def generate(self, generator: CaptionGenerator, searches: list[Search], count: int) -> list[list[str]]:
-        with any_length_attention(self.device):
+        with any_length_attention(self.device), few_row_products(self.device, generator.chat_model.network.dtype):
             return suggestions(generator, searches, count)
 
     def search(self, examples: Examples, row: int, seed: list[int]) -> Search:
