@@ -67,10 +67,10 @@ FEW_ROWS = range(2, 65)
 class WeightsFirst(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and args[1].numel() >= LARGE and args[1].dtype == torch.float32:
-            x, weight, bias = args if len(args) == 3 else (*args, None)
+            x, weight = args[:2]
             if x.shape[:-1].numel() in FEW_ROWS:
                 product = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-                return product if bias is None else product + bias
+                return product if len(args) == 2 or args[2] is None else product + args[2]
         return func(*args, **(kwargs or {}))
 
 
