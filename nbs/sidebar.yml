@@ -1,0 +1,294 @@
+website:
+  sidebar:
+    contents:
+      - index.ipynb
+      - api.ipynb
+      - nbdev.yml
+      - nn.ipynb
+      - reference.ipynb
+      - try_it.ipynb
+      - section: benchmarks
+        contents:
+          - benchmarks/archives.ipynb
+          - benchmarks/calls.ipynb
+          - benchmarks/costs.ipynb
+          - benchmarks/extraction.ipynb
+          - benchmarks/mhtn.ipynb
+          - benchmarks/padded.ipynb
+          - benchmarks/rivals.ipynb
+          - benchmarks/scale.ipynb
+          - benchmarks/scoring.ipynb
+          - benchmarks/sflstm.ipynb
+          - benchmarks/shortcuts.ipynb
+          - benchmarks/stock_vlm.ipynb
+          - benchmarks/suite.ipynb
+          - benchmarks/timing.ipynb
+          - benchmarks/vlm.ipynb
+          - benchmarks/workloads.ipynb
+      - section: cli
+        contents:
+          - cli/albums.ipynb
+          - cli/commands.ipynb
+          - cli/demo.ipynb
+          - cli/flags.ipynb
+          - cli/program.ipynb
+          - cli/systems.ipynb
+          - cli/table_commands.ipynb
+      - section: core
+        contents:
+          - core/devices.ipynb
+          - core/files.ipynb
+          - core/hub.ipynb
+          - core/matmul.ipynb
+          - core/memory.ipynb
+          - core/names.ipynb
+          - core/processes.ipynb
+          - core/settings.ipynb
+          - core/tensors.ipynb
+          - core/workspace.ipynb
+      - section: data
+        contents:
+          - data/backbones.ipynb
+          - data/batches.ipynb
+          - data/captions.ipynb
+          - data/encoders.ipynb
+          - data/examples.ipynb
+          - data/extractors.ipynb
+          - data/feature_arrays.ipynb
+          - data/features.ipynb
+          - data/images.ipynb
+          - data/joining.ipynb
+          - data/marks.ipynb
+          - data/missing.ipynb
+          - data/posts.ipynb
+          - data/reading.ipynb
+          - data/references.ipynb
+          - data/sidecars.ipynb
+          - data/splits.ipynb
+          - data/store.ipynb
+          - data/synthetic.ipynb
+          - data/text.ipynb
+          - data/times.ipynb
+          - data/writing.ipynb
+          - section: formats
+            contents:
+              - data/formats/archives.ipynb
+              - data/formats/attend2u.ipynb
+              - data/formats/coco.ipynb
+              - data/formats/excel.ipynb
+              - data/formats/flickr.ipynb
+              - data/formats/flickr_export.ipynb
+              - data/formats/gathering.ipynb
+              - data/formats/hub.ipynb
+              - data/formats/imported.ipynb
+              - data/formats/instagram.ipynb
+              - data/formats/limits.ipynb
+              - data/formats/mastodon.ipynb
+              - data/formats/metadata.ipynb
+              - data/formats/photos.ipynb
+              - data/formats/recognising.ipynb
+              - data/formats/redcaps.ipynb
+              - data/formats/tables.ipynb
+              - data/formats/takeout.ipynb
+              - data/formats/webdataset.ipynb
+              - data/formats/xmp.ipynb
+              - data/formats/yfcc.ipynb
+          - section: sets
+            contents:
+              - data/sets/blog.ipynb
+              - data/sets/catalogue.ipynb
+              - data/sets/div400.ipynb
+              - data/sets/farm_security.ipynb
+              - data/sets/fetching.ipynb
+              - data/sets/published.ipynb
+              - data/sets/sources.ipynb
+      - section: docs
+        contents:
+          - docs/api.md
+          - docs/formats.md
+          - docs/metrics.md
+          - docs/mhtn.md
+          - docs/our-models.md
+          - docs/running.md
+          - docs/settings.md
+          - docs/sflstm.md
+          - docs/your-photographs.md
+      - section: engine
+        contents:
+          - engine/checkpoints.ipynb
+          - engine/consensus.ipynb
+          - engine/decoding.ipynb
+          - engine/graphs.ipynb
+          - engine/parallel.ipynb
+          - engine/self_critical.ipynb
+          - engine/stages.ipynb
+          - engine/tracking.ipynb
+          - engine/training.ipynb
+          - engine/validation.ipynb
+      - section: experiments
+        contents:
+          - experiments/01_verify_data.ipynb
+          - experiments/02_train.ipynb
+          - experiments/03_train_on_gpu.ipynb
+          - experiments/04_ablate_mhtn.ipynb
+          - experiments/05_compare_personal.ipynb
+          - experiments/06_inspect_mhtn.ipynb
+          - experiments/07_compare_styled.ipynb
+          - experiments/08_inspect_sflstm.ipynb
+          - experiments/09_compare_sentiment.ipynb
+          - experiments/10_benchmark.ipynb
+          - experiments/11_tune_styled.ipynb
+          - experiments/12_check_metrics.ipynb
+          - experiments/13_truth_and_voice.ipynb
+          - experiments/14_new_users.ipynb
+          - experiments/15_ablate_ours.ipynb
+      - section: images
+        contents:
+          - images/flow.svg
+          - images/mhtn.svg
+          - images/sflstm.svg
+      - section: metrics
+        contents:
+          - metrics/agreement.ipynb
+          - metrics/authorship.ipynb
+          - metrics/claims.ipynb
+          - metrics/context.ipynb
+          - metrics/detection.ipynb
+          - metrics/embeddings.ipynb
+          - metrics/form.ipynb
+          - metrics/instruments.ipynb
+          - metrics/intervals.ipynb
+          - metrics/invention.ipynb
+          - metrics/judge.ipynb
+          - metrics/mentions.ipynb
+          - metrics/official.ipynb
+          - metrics/overlap.ipynb
+          - metrics/ratings.ipynb
+          - metrics/result.ipynb
+          - metrics/scores.ipynb
+          - metrics/significance.ipynb
+          - metrics/similarity.ipynb
+          - metrics/spice_lite.ipynb
+          - metrics/style.ipynb
+          - metrics/truth.ipynb
+      - section: models
+        contents:
+          - models/code.ipynb
+          - models/interface.ipynb
+          - models/neural.ipynb
+          - models/registry.ipynb
+          - models/show_tell.ipynb
+          - section: fewshot
+            contents:
+              - models/fewshot/model.ipynb
+              - models/fewshot/prompt.ipynb
+              - models/fewshot/replies.ipynb
+              - models/fewshot/server.ipynb
+          - section: parts
+            contents:
+              - models/parts/contacts.ipynb
+              - models/parts/layers.ipynb
+              - models/parts/phrases.ipynb
+              - models/parts/recurrence.ipynb
+              - models/parts/variety.ipynb
+          - section: personal
+            contents:
+              - models/personal/active_words.ipynb
+              - models/personal/attend2u.ipynb
+              - models/personal/attention_maps.ipynb
+              - models/personal/cdpic.ipynb
+              - models/personal/copying.ipynb
+              - models/personal/mhtn.ipynb
+              - models/personal/mhtn_copy.ipynb
+              - models/personal/nearest.ipynb
+              - models/personal/repeat_last.ipynb
+              - models/personal/spelling.ipynb
+              - models/personal/top_down.ipynb
+              - models/personal/transformer.ipynb
+          - section: styled
+            contents:
+              - models/styled/anp.ipynb
+              - models/styled/base.ipynb
+              - models/styled/finetuned.ipynb
+              - models/styled/senticap.ipynb
+              - models/styled/sflstm.ipynb
+              - models/styled/stylenet.ipynb
+          - section: vlm
+            contents:
+              - models/vlm/adapter.ipynb
+              - models/vlm/attention.ipynb
+              - models/vlm/collator.ipynb
+              - models/vlm/entities.ipynb
+              - models/vlm/generating.ipynb
+              - models/vlm/inputs.ipynb
+              - models/vlm/kv_cache.ipynb
+              - models/vlm/model.ipynb
+              - models/vlm/options.ipynb
+              - models/vlm/pretrained.ipynb
+              - models/vlm/prompts.ipynb
+              - models/vlm/reranking.ipynb
+              - models/vlm/sampling.ipynb
+              - models/vlm/sentences.ipynb
+              - models/vlm/toy.ipynb
+          - section: voice
+            contents:
+              - models/voice/evidence.ipynb
+              - models/voice/forecast.ipynb
+              - models/voice/grams.ipynb
+              - models/voice/model.ipynb
+              - models/voice/retrieval.ipynb
+              - models/voice/search.ipynb
+              - models/voice/sources.ipynb
+              - models/voice/toy.ipynb
+      - section: report
+        contents:
+          - report/ages.ipynb
+          - report/chooser.ipynb
+          - report/gallery.ipynb
+          - report/latex.ipynb
+          - report/marks.ipynb
+          - report/page.ipynb
+          - report/playground.ipynb
+          - report/plots.ipynb
+          - report/rating.ipynb
+          - report/tables.ipynb
+          - report/tradeoff.ipynb
+      - section: runs
+        contents:
+          - runs/captioner.ipynb
+          - runs/checking.ipynb
+          - runs/evaluation.ipynb
+          - runs/fingerprint.ipynb
+          - runs/folder.ipynb
+          - runs/generation.ipynb
+          - runs/guard.ipynb
+          - runs/items.ipynb
+          - runs/keeping.ipynb
+          - runs/pipeline.ipynb
+          - runs/requests.ipynb
+          - runs/run.ipynb
+          - runs/saved_split.ipynb
+          - runs/sharing.ipynb
+          - runs/suitability.ipynb
+      - section: site
+        contents:
+          - site/equations.lua
+          - site/site.css
+      - section: study
+        contents:
+          - study/analyses.ipynb
+          - study/caption_cache.ipynb
+          - study/comparison.ipynb
+          - study/datasets.ipynb
+          - study/demo.ipynb
+          - study/parameters.ipynb
+          - study/people.ipynb
+          - study/published.ipynb
+          - study/served.ipynb
+          - study/stopping.ipynb
+          - study/study.ipynb
+          - study/sweep_inputs.ipynb
+          - study/sweep_tables.ipynb
+          - study/sweeps.ipynb
+          - study/tuning.ipynb
+          - study/verification.ipynb
