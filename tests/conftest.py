@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -33,6 +34,16 @@ def api_examples(heading):
 def pytest_collection_finish():
     "Every training ends by collecting garbage, which would otherwise walk all that the libraries imported."
     gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True)
+def later_imports_are_frozen_too():
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 50:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

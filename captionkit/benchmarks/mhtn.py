@@ -148,7 +148,7 @@ def decoding_benchmark(beam: int, equal_lengths: bool = False) -> Callable[[Benc
             lambda: peer_captions(peer, tensors, lengths, beam),
         ]
         same = agreement(float(np.mean([a != b for a, b in zip(*(job() for job in jobs))])), 0.05)
-        found = [*speedup(*interleave(jobs, bench)), same, *arithmetic(jobs[0], jobs[1], work.device)]
+        found = [*speedup(*interleave(jobs, bench)), *arithmetic(jobs[0], jobs[1], work.device), same]
         name = "mhtn_beam" if beam > 1 else "mhtn_greedy"
         return found if equal_lengths else found + stock_products_control(name, jobs, bench)
 
