@@ -60,6 +60,7 @@ docs: $(READY)  ## The manual and the notebooks as a site, in build/site; needs 
 	$(BIN)/papermill build/pages/nbs/reference.ipynb build/pages/nbs/reference.ipynb
 	cp -r README.md CHANGELOG.md figures build/pages && cp data/README.md build/pages/data
 	quarto render build/pages && mv build/pages/_site build/site
+	$(BIN)/python nbs/site/finish.py build/site
 	@echo "To search the site, serve it: python -m http.server --bind 127.0.0.1 --directory build/site"
 
 lab: $(READY)  ## From the top folder, where the manual finds its figures

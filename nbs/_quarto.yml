@@ -3,7 +3,6 @@ project:
   type: website
   render: [README.md, CHANGELOG.md, data/README.md, "nbs/**/*.md", "nbs/**/*.ipynb"]
   resources: ["figures/*"]
-  post-render: nbs/site/finish.py
 
 execute:
   enabled: false

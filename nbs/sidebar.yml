@@ -6,6 +6,7 @@ website:
       - nbdev.yml
       - nn.ipynb
       - reference.ipynb
+      - sidebar.yml
       - try_it.ipynb
       - section: benchmarks
         contents:
@@ -273,6 +274,7 @@ website:
       - section: site
         contents:
           - site/equations.lua
+          - site/finish.py
           - site/site.css
       - section: study
         contents:

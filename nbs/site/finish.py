@@ -1,11 +1,11 @@
-"""What Quarto has no setting for. It runs this after rendering."""
+"""What Quarto has no setting for. `make docs` runs this on the rendered site."""
 
 import json
-import os
 import re
+import sys
 from pathlib import Path
 
-site = Path(os.environ["QUARTO_PROJECT_OUTPUT_DIR"])
+site = Path(sys.argv[1])
 
 # A page with an HTML output gets jQuery and RequireJS from another host. Ours use neither.
 UNUSED = r"<script src=\"https://[^>]*></script>|<script[^>]*>define\('jquery'.*?</script>"
