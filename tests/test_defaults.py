@@ -85,6 +85,12 @@ def test_a_sweeps_cell_is_new_when_a_built_in_profile_changes(mine, monkeypatch)
     assert Sweep("mine").cells[0].name != before
 
 
+def test_a_data_set_s_profile_can_single_out_a_model(mine, posts, tmp_path):
+    mine("[profile mine_holiday]\nshow_tell.width = 12\nwidth = 8")
+    study, dataset = study_at("mine", tmp_path / "runs"), Dataset("holiday", posts)
+    assert [study.train(dataset, model).settings["width"] for model in ("show_tell", "cdpic")] == [12, 8]
+
+
 def test_a_profile_can_single_out_a_model(mine):
     mine("sflstm.width = 12\nwidth = 8")
     assert [resolve(model, "mine", {}).model.width for model in ("sflstm", "stylenet")] == [12, 8]

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.settings import DataSettings, profile_values
+from ..core.settings import DataSettings, for_model, profile_values
 from ..core.workspace import workspace
 from ..data.feature_arrays import FileFeatures
 from ..data.splits import filter_and_split
@@ -26,10 +26,10 @@ SYNTHETIC_SETTINGS: dict[str, Any] = {"backbone": "pixels", "epochs": 20, "monit
 SYNTHETIC_PROFILES = {"cpu_synthetic": SYNTHETIC_SETTINGS}
 
 # %% ../../nbs/study/demo.ipynb #32cc6e45
-def dataset_settings(profile: str, dataset: str) -> dict[str, Any]:
-    "What a study changes in `profile` for the data set of this name."
+def dataset_settings(profile: str, dataset: str, model: str) -> dict[str, Any]:
+    "What a study changes in `profile` for the data set and the model of these names."
     declared = {**SYNTHETIC_PROFILES, **workspace().profiles}.get(f"{profile}_{dataset}", {})
-    return {name: value for name, value in declared.items() if name != "base"}
+    return {name: value for name, value in for_model(declared, model).items() if name != "base"}
 
 # %% ../../nbs/study/demo.ipynb #4525ecac
 def demo_folder(

@@ -71,10 +71,10 @@ class Cell:
 # %% ../../nbs/study/sweeps.ipynb #0b5a4af3
 def resolved(parameters: Mapping[str, str], settings: Mapping[str, str]) -> str:
     "Every setting of the run that a notebook makes from these, on real posts and on synthetic ones."
-    profile = parameters.get("profile", "cpu")
+    profile, model = parameters.get("profile", "cpu"), parameters.get("model", "mhtn")
     try:
-        layers = [dataset_settings(profile, name) for name in (parameters.get("dataset", ""), "synthetic")]
-        return repr([resolve(parameters.get("model", "mhtn"), profile, layer | dict(settings)) for layer in layers])
+        layers = [dataset_settings(profile, name, model) for name in (parameters.get("dataset", ""), "synthetic")]
+        return repr([resolve(model, profile, layer | dict(settings)) for layer in layers])
     except ValueError:
         return repr(workspace().profiles.get(profile))
 
