@@ -286,6 +286,7 @@ website:
           - study/parameters.ipynb
           - study/people.ipynb
           - study/published.ipynb
+          - study/readings.ipynb
           - study/served.ipynb
           - study/stopping.ipynb
           - study/study.ipynb
