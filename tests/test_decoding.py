@@ -86,6 +86,16 @@ def test_samples_follow_the_distribution(temperature, top_p):
         assert drawn.count([[word]]) / count == pytest.approx(kept.get(word, 0) / sum(kept.values()), abs=0.002)
 
 
+@pytest.mark.parametrize("options", [{}, {"beam": 3}, {"sample": True}, {"consensus": 4}], ids=str)
+def test_every_search_says_when_the_output_is_not_a_number(options):
+    def step(words, state):
+        return torch.where(state["code"][:, None] == 1, torch.nan, torch.ones(8)), state
+
+    uniform = torch.full((2, 5), 0.5) if options.keys() & {"sample", "consensus"} else None
+    with pytest.raises(ValueError, match="not a number"):
+        decode(step, {"code": torch.arange(2)}, DecodeSettings(max_length=5, **options), uniform)
+
+
 def repeats(words, n):
     grams = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
     return len(set(grams)) < len(grams)

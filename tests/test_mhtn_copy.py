@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import captionkit as ck
+from captionkit.core.settings import DecodeSettings
 from captionkit.data.examples import split_examples
 from captionkit.engine.consensus import by_consensus
+from captionkit.engine.decoding import decode, repeated
 from captionkit.models.personal.spelling import spelled
+from captionkit.runs.evaluation import run_task
 
 NEW = [
     {"caption": "Morning in Lima!", "time": "2030-01-01 09:00"},
@@ -61,6 +64,19 @@ def test_the_chances_of_the_next_word_sum_to_one_and_give_the_loss(travellers):
     assert (targets >= len(model.vocabulary)).any()
     torch.testing.assert_close(logits.exp().sum(1), logits.new_ones(len(logits)))
     torch.testing.assert_close(model.network.loss(batch), torch.nn.functional.nll_loss(logits, targets, ignore_index=1))
+
+
+def test_samples_that_share_a_history_are_those_that_each_have_a_copy(travellers):
+    captioner, posts = travellers
+    model = captioner.run.model
+    examples = run_task(captioner.run, posts, "test", None).items()
+    _, batch = next(model.batches(examples.without_captions(), 6))
+    state, settings = model.network.encode(batch), DecodeSettings(sample=True, temperature=2, max_length=8)
+    uniform = torch.rand(6 * 5, 8, generator=torch.Generator().manual_seed(0))
+    step, copies = model.network.copies(state, 5)
+    shared = decode(step, copies, settings, uniform)
+    assert len({len(caption) for (caption,) in shared}) > 1 and "keys" not in copies
+    assert shared == decode(model.network.step, repeated(state, 5), settings, uniform)
 
 
 def test_scores_say_when_consensus_chose_the_captions(travellers):

@@ -270,6 +270,14 @@ def test_a_word_of_one_piece_is_a_learned_name_only_with_its_capital():
     assert [len(entities(caption)) for caption in ("the mountain", "Mountain views")] == [0, 1]
 
 
+@pytest.mark.parametrize("kind", [0, 1], ids=["with the photograph", "without"])
+def test_the_sampler_says_when_the_output_is_not_a_number(pair, kind):
+    prefills = [Prefill(pair.run.model.chat_model, "Caption this photo.", None) for _ in range(2)]
+    prefills[kind].logits = torch.full_like(prefills[kind].logits, torch.nan)
+    with pytest.raises(ValueError, match="not a number"):
+        sample_replies([Sampling(prefills, torch.full((2, 4), 0.5))], 0.5, DecodeSettings(sample=True))
+
+
 def test_a_reply_does_not_depend_on_those_that_end_before_it(pair, few):
     chat_model = pair.run.model.chat_model
     photograph = Photograph(few.image[0], pair.run.source([few.image[0]])[:][0])

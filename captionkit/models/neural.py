@@ -26,7 +26,7 @@ from ..data.batches import Batch, Batcher, feature_moments
 from ..data.examples import Examples, group_items
 from ..data.posts import column
 from ..data.text import UNK, Vocabulary, words
-from ..engine.decoding import State, decode, sampling_noise, with_consensus
+from ..engine.decoding import State, Step, decode, repeated, sampling_noise, with_consensus
 from ..engine.self_critical import Reward, self_critical_loss, train_self_critical
 from ..engine.stages import Stage, warmup_epochs
 from ..engine.training import Trainer, Validate
@@ -68,6 +68,10 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def step(self, words: Tensor, state: State) -> tuple[Tensor, State]:
         "The logits of the word after `words`, and the next state."
+
+    def copies(self, state: State, count: int) -> tuple[Step, State]:
+        "A step and a state that write `count` samples for each row. Override it to share what is large."
+        return self.step, repeated(state, count)
 
 # %% ../../nbs/models/neural.ipynb #991a2cf7
 def word_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -200,8 +204,11 @@ class NeuralModel(Model):
         for rows, batch in self.batches(examples, max(1, 256 // max(decoding.beam, decoding.consensus // 2))):
             uniform = None if noise is None else noise[rows].to(self.device)
             with fast_matmul(self.device):
-                search = self.network.step, self.network.encode(batch), decoding
-                ranked = with_consensus(*search) if decoding.consensus else decode(*search, uniform)
+                step, state = self.network.step, self.network.encode(batch)
+                if decoding.consensus:
+                    ranked = with_consensus(step, state, decoding, self.network.copies(state, decoding.consensus))
+                else:
+                    ranked = decode(step, state, decoding, uniform)
             written.update(zip(rows.tolist(), ranked))
         spell = self.speller(examples)
         return [[spell(row, numbers) for numbers in written[row]] for row in range(len(examples))]

@@ -118,12 +118,14 @@ class DecoderLayer(nn.Module):
         memory: Tensor,
         earlier: Tensor | None,
         visible: Tensor | None = None,
+        readers: Layout | None = None,
     ) -> tuple[Tensor, Tensor]:
         own = self.self_attention.keys_values(tokens, layout)
         own = own if earlier is None else torch.cat([earlier, own], 1)
         attended = self.self_attention(tokens, layout, own, causal=layout is not None)
         tokens = self.norms[0](tokens + self.dropout(attended))
-        tokens = self.norms[1](tokens + self.dropout(self.cross_attention(tokens, layout, memory, visible=visible)))
+        attended = self.cross_attention(tokens, layout or readers, memory, visible)
+        tokens = self.norms[1](tokens + self.dropout(attended))
         return self.norms[2](tokens + self.dropout(self.mlp(tokens))), own
 
 # %% ../../../nbs/models/parts/layers.ipynb #87ca4ad2
@@ -140,13 +142,13 @@ class Decoder(nn.Module):
         return {f"memory{n}": layer.cross_attention.keys_values(memory, layout) for n, layer in enumerate(layers)}
 
     def forward(
-        self, tokens: Tensor, layout: Layout | None, state: dict[str, Tensor]
+        self, tokens: Tensor, layout: Layout | None, state: dict[str, Tensor], readers: Layout | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         "Whole captions with a layout; without one, the next word of each."
         state = dict(state)
         for n, layer in enumerate(self.layers):
             tokens, state[f"own{n}"] = layer(
-                tokens, layout, state[f"memory{n}"], state.get(f"own{n}"), state.get("visible")
+                tokens, layout, state[f"memory{n}"], state.get(f"own{n}"), state.get("visible"), readers
             )
         return tokens, state
 

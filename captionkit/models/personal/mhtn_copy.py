@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from ...core import settings as config
 from ...core.files import read_json, write_json
 from ...core.tensors import read_tensors, write_tensors
-from ...data.batches import Batch, centred_units, to_device
+from ...data.batches import Batch, Layout, centred_units, to_device
 from ...data.examples import Examples
 from ...data.feature_arrays import Features
 from ...data.text import BOS, EOS, SEP, SPECIALS, UNK, model_words, words
-from ...engine.decoding import State
+from ...engine.decoding import State, Step, repeated
 from ..interface import Aliases
 from ..neural import MakeBatch, Spell
 from ..parts.layers import Embedding
@@ -75,9 +75,11 @@ class Pointer(nn.Module):
         self.from_matches = nn.Linear(width, CONTEXT + 1)
         self.from_matches.bias.data = torch.tensor([2.0, 1, 1, -1])
 
-    def forward(self, hidden: Tensor, written: Tensor, state: State) -> Tensor:
+    def forward(self, hidden: Tensor, written: Tensor, state: State, readers: Layout | None = None) -> Tensor:
         "The log of a, `[batch, steps, 1 + slots]`, from `hidden` `[batch, steps, width]`."
-        scores = self.query(hidden) @ state["keys"].mT / hidden.shape[2] ** 0.5
+        queries, keys = self.query(hidden), state["keys"].mT
+        scores = readers.pack(readers.pad(queries[:, 0]) @ keys)[:, None] if readers else queries @ keys
+        scores = scores / hidden.shape[2] ** 0.5
         facts = matches(written, hidden.shape[1], state["slots"], state["before"]).to(scores.dtype)
         scores = scores + (facts @ self.from_matches(hidden)[..., None])[..., 0]
         scores = scores.masked_fill(state["slots"][:, None] < EOS, -torch.inf)  # padding
@@ -159,13 +161,30 @@ class CopyNetwork(MHTN):
         counted = batch.truth().targets != UNK
         return losses.where(counted, 0).sum() / counted.sum()
 
-    def step(self, words: Tensor, state: State) -> tuple[Tensor, State]:
+    def step(self, words: Tensor, state: State, readers: Layout | None = None) -> tuple[Tensor, State]:
         if not self.short_term:
             return super().step(words, state)
         written = torch.cat([state["written"], words[:, None]], 1)
-        hidden, state = self.decoder(self.embed(words, state["position"]), None, state)
-        logits = self.mixed(self.output(hidden), self.pointer(hidden[:, None], written, state)[:, 0], state["slots"])
+        hidden, state = self.decoder(self.embed(words, state["position"]), None, state, readers)
+        pointed = self.pointer(hidden[:, None], written, state, readers)[:, 0]
+        logits = self.mixed(self.output(hidden), pointed, state["slots"])
         return logits, state | {"written": written, "position": state["position"] + 1}
+
+    def copies(self, state: State, count: int) -> tuple[Step, State]:
+        "A post's samples share its encoded history, which is a megabyte or so."
+        if not self.short_term:
+            return super().copies(state, count)
+        shared = {name: value for name, value in state.items() if name.startswith(("memory", "visible", "keys"))}
+        places = Layout.full(len(state["slots"]), count, state["slots"].device)
+
+        def unshared(whole: State) -> State:
+            return {name: value for name, value in whole.items() if name not in shared}
+
+        def step(words: Tensor, own: State) -> tuple[Tensor, State]:
+            logits, whole = self.step(words, own | shared, replace(places, slot=own["place"]))
+            return logits, unshared(whole)
+
+        return step, repeated(unshared(state), count) | {"place": places.slot}
 
 # %% ../../../nbs/models/personal/mhtn_copy.ipynb #3e3fc1d4
 SHORT = 256  # numbers for an image

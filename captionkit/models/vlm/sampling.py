@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...core.settings import DecodeSettings
 from ...data.batches import to_device
-from ...engine.decoding import sample
+from ...engine.decoding import NOT_A_NUMBER, sample
 from .inputs import Chat
 from .kv_cache import KVCache, Prefill
 
@@ -62,7 +62,9 @@ def sample_replies(jobs: list[Sampling], guidance: float, settings: DecodeSettin
         scores, tokens = guided(both[0], both[-1], guidance, settings.temperature).topk(min(TOP_K, logits.shape[1]))
         drawn = tokens.gather(1, sample(scores, to_device(uniform[going, position], logits.device), settings))
         latest = [-1] * len(replies)
-        for row, token in zip(going, drawn[:, 0].tolist()):
+        for row, token in zip(going, drawn[:, 0].masked_fill(scores[:, 0].isnan(), -1).tolist()):
+            if token < 0:
+                raise ValueError(NOT_A_NUMBER)
             if token != chat.end:
                 replies[row].append(token)
                 latest[row] = -1 if jobs[row // count].is_over(replies[row]) else token
