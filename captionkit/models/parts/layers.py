@@ -124,7 +124,7 @@ class DecoderLayer(nn.Module):
         own = own if earlier is None else torch.cat([earlier, own], 1)
         attended = self.self_attention(tokens, layout, own, causal=layout is not None)
         tokens = self.norms[0](tokens + self.dropout(attended))
-        attended = self.cross_attention(tokens, layout or readers, memory, visible)
+        attended = self.cross_attention(tokens, layout or readers, memory, visible=visible)
         tokens = self.norms[1](tokens + self.dropout(attended))
         return self.norms[2](tokens + self.dropout(self.mlp(tokens))), own
 
