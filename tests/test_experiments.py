@@ -5,6 +5,7 @@ import re
 import shutil
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import papermill
@@ -221,9 +222,20 @@ def test_only_make_overwrites_the_committed_figures(tmp_path, monkeypatch, asked
 
 @pytest.mark.slow
 def test_the_large_set_is_trained_at_one_rate_and_joins_the_table(runs, tmp_path):
+    "Its newest post has the image and words of another user's oldest, which only a model that reads images can tell."
+    posts = study_at("smoke", runs).dataset("synthetic").posts.sort_values("time", ignore_index=True)
+    oldest = posts[posts.user != posts.user.iloc[-1]].iloc[0]
+    posts.loc[len(posts) - 1, ["image", "caption"]] = [
+        str(shutil.copy(oldest.image, tmp_path / "twin.png")),
+        oldest.caption,
+    ]
+    posts[["image", "caption", "user", "time"]].to_csv(tmp_path / "synthetic.csv", index=False)
     cells = code_cells(ROOT / "nbs/experiments/05_compare_personal.ipynb")
     given = {"large": "synthetic", "models": "mhtn, nn_image, repeat_last", "runs": str(runs), "figures": str(tmp_path)}
-    variables = run_notebook(cells, profile="smoke", **given)
+    variables = run_notebook(cells, profile="smoke", datasets=str(tmp_path / "synthetic.csv"), **given)
+    assert tmp_path / "twin.png" not in map(
+        Path, variables["comparisons"]["synthetic"].scores["repeat_last"][0].per_item.image
+    )
     assert variables["tried"] == {} and variables["best"] == "nn_image"
     table = pd.read_csv(tmp_path / "personal_comparison.csv").query("source == 'measured' and metric == 'cider'")
     assert table.system.tolist() == ["mhtn", "nn_image", "repeat_last", "fewshot"]
