@@ -5,8 +5,8 @@ import re
 import shutil
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import papermill
 import pytest
@@ -222,20 +222,18 @@ def test_only_make_overwrites_the_committed_figures(tmp_path, monkeypatch, asked
 
 @pytest.mark.slow
 def test_the_large_set_is_trained_at_one_rate_and_joins_the_table(runs, tmp_path):
-    "Its newest post has the image and words of another user's oldest, which only a model that reads images can tell."
+    "Its newest post has the features and words of another user's oldest, which only readers of images can tell."
     posts = study_at("smoke", runs).dataset("synthetic").posts.sort_values("time", ignore_index=True)
-    oldest = posts[posts.user != posts.user.iloc[-1]].iloc[0]
-    posts.loc[len(posts) - 1, ["image", "caption"]] = [
-        str(shutil.copy(oldest.image, tmp_path / "twin.png")),
-        oldest.caption,
-    ]
+    oldest, newest = posts.index[posts.user != posts.user.iloc[-1]][0], posts.index[-1]
+    posts["image"], vectors = [f"image{row}" for row in posts.index], np.eye(len(posts))
+    posts.loc[[oldest, newest], "caption"], vectors[newest] = "the very same words", vectors[oldest]
     posts[["image", "caption", "user", "time"]].to_csv(tmp_path / "synthetic.csv", index=False)
+    np.savez(tmp_path / "features.npz", ids=posts.image.to_numpy(str), features=vectors)
+    files = {"datasets": str(tmp_path / "synthetic.csv"), "features": str(tmp_path / "features.npz")}
     cells = code_cells(ROOT / "nbs/experiments/05_compare_personal.ipynb")
     given = {"large": "synthetic", "models": "mhtn, nn_image, repeat_last", "runs": str(runs), "figures": str(tmp_path)}
-    variables = run_notebook(cells, profile="smoke", datasets=str(tmp_path / "synthetic.csv"), **given)
-    assert tmp_path / "twin.png" not in map(
-        Path, variables["comparisons"]["synthetic"].scores["repeat_last"][0].per_item.image
-    )
+    variables = run_notebook(cells, profile="smoke", **files, **given)
+    assert f"image{newest}" not in set(variables["comparisons"]["synthetic"].scores["repeat_last"][0].per_item.image)
     assert variables["tried"] == {} and variables["best"] == "nn_image"
     table = pd.read_csv(tmp_path / "personal_comparison.csv").query("source == 'measured' and metric == 'cider'")
     assert table.system.tolist() == ["mhtn", "nn_image", "repeat_last", "fewshot"]
