@@ -21,7 +21,7 @@ from captionkit.models.registry import find_model
 from captionkit.study.comparison import Comparison
 from captionkit.study.study import Study
 from captionkit.study.sweeps import Sweep
-from captionkit.study.tuning import tune
+from captionkit.study.tuning import tune, tuned_variants, variants_at_kept_rate
 
 EXPERIMENTS = sorted((ROOT / "nbs/experiments").glob("*.ipynb"))
 TRAIN = ROOT / "nbs/experiments/02_train.ipynb"
@@ -171,6 +171,19 @@ def test_a_model_without_epochs_is_trained_once(tmp_path):
     requests = [{"model": "repeat_last", "learning_rate": rate} for rate in (0.1, 0.2)]
     tuned = tune(study, study.dataset("fsa"), requests, seeds=3)
     assert tuned.request == requests[0] and len(list(tmp_path.glob("*repeat_last*"))) == 1
+
+
+def test_a_variant_chooses_its_own_rate_or_takes_that_of_its_whole_model(tmp_path, monkeypatch):
+    "A rate of zero learns nothing. In an endless warm-up the two rates tie, and the first is kept."
+    sweeps = "[sweep personal]\nlearning_rate = 0, 0.02\nepochs = 3\nsystems = cdpic\n"
+    sweeps += "[sweep parts]\nsystems = cold: model=cdpic warmup_steps=1000000000\n"
+    (tmp_path / "settings.ini").write_text(f"[captionkit]\n{sweeps}")
+    monkeypatch.chdir(tmp_path)
+    study = study_at("smoke", tmp_path)
+    for variants, rate in [(tuned_variants, 0), (variants_at_kept_rate, 0.02)]:
+        ((system, runs),) = variants(study, study.dataset("synthetic"), "parts", 2)
+        kept = [[run.settings[name] for name in ("learning_rate", "warmup_steps", "seed")] for run in runs]
+        assert (system, kept) == ("cold", [[rate, 10**9, 0], [rate, 10**9, 1]])
 
 
 def test_a_claim_refuses_other_items_and_keeps_an_odd_name_whole():

@@ -9,7 +9,7 @@ import pytest
 from captionkit.cli.program import main
 from captionkit.report.latex import to_latex
 from captionkit.report.tables import TIDY, read_results, side_by_side, to_markdown, write_results
-from captionkit.study.sweeps import Sweep
+from captionkit.study.sweeps import Sweep, make_cell
 
 JOB = f"""
 import os
@@ -98,6 +98,14 @@ def test_editing_a_sweep_renames_only_the_cells_that_changed(folder):
         return {cell.name for cell in Sweep("toy", changes).cells}
 
     assert names() < names(seed="1, 2, 3") and not names() & names(epochs="3")
+
+
+def test_a_data_set_s_profile_reaches_a_model_that_is_named_by_its_module(folder):
+    def name(width):
+        (folder / "settings.ini").write_text(f"[captionkit]\n[profile cpu_synthetic]\ncdpic.width = {width}\n")
+        return make_cell({"model": "captionkit.models.personal.cdpic:CDPIC"}, {}, {"model": ""}).name
+
+    assert name(8) != name(16)
 
 
 @pytest.mark.parametrize(

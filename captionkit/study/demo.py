@@ -27,9 +27,9 @@ SYNTHETIC_PROFILES = {"cpu_synthetic": SYNTHETIC_SETTINGS}
 
 # %% ../../nbs/study/demo.ipynb #32cc6e45
 def dataset_settings(profile: str, dataset: str, model: str) -> dict[str, Any]:
-    "What a study changes in `profile` for the data set and the model of these names."
+    "What a study changes in `profile` for the data set of this name, and for `model`, as `train` takes it."
     declared = {**SYNTHETIC_PROFILES, **workspace().profiles}.get(f"{profile}_{dataset}", {})
-    return {name: value for name, value in for_model(declared, model).items() if name != "base"}
+    return {name: value for name, value in for_model(declared, find_model(model).name).items() if name != "base"}
 
 # %% ../../nbs/study/demo.ipynb #4525ecac
 def demo_folder(

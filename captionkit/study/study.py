@@ -183,7 +183,7 @@ class Study:
                 f"settings has seed={self.settings['seed']}, and this run asks for seed {seed}: take it out",
                 "ask for one seed",
             )
-        settings = dataset_settings(self.profile, dataset.name, find_model(model).name) | settings | self.settings
+        settings = dataset_settings(self.profile, dataset.name, model) | settings | self.settings
         folder = self.runs / run_name(dataset, model, self.profile, settings)
         settings = {"share_factual": self.cache / "factual"} | settings
         options: dict[str, Any] = {"profile": self.profile, "features": dataset.features, "cache": self.cache}
