@@ -466,6 +466,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'captionkit/core/workspace.py'),
                                            'captionkit.core.workspace.imported': ( 'core/workspace.html#imported',
                                                                                    'captionkit/core/workspace.py'),
+                                           'captionkit.core.workspace.parsed': ( 'core/workspace.html#parsed',
+                                                                                 'captionkit/core/workspace.py'),
                                            'captionkit.core.workspace.read_workspace': ( 'core/workspace.html#read_workspace',
                                                                                          'captionkit/core/workspace.py'),
                                            'captionkit.core.workspace.shown_path': ( 'core/workspace.html#shown_path',
