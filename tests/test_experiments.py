@@ -173,6 +173,12 @@ def test_a_model_without_epochs_is_trained_once(tmp_path):
     assert tuned.request == requests[0] and len(list(tmp_path.glob("*repeat_last*"))) == 1
 
 
+def test_a_tuned_system_s_seeds_differ_whichever_is_its_first(runs):
+    study = study_at("smoke", runs)
+    tuned = tune(study, study.dataset("synthetic"), [{"model": "cdpic", "epochs": 1, "seed": 1}], seeds=2)
+    assert [run.settings["seed"] for run in tuned.captioners] == [1, 2]
+
+
 def test_a_variant_chooses_its_own_rate_or_takes_that_of_its_whole_model(tmp_path, monkeypatch):
     "A rate of zero learns nothing. In an endless warm-up the two rates tie, and the first is kept."
     sweeps = "[sweep personal]\nlearning_rate = 0, 0.02\nepochs = 3\nsystems = cdpic\n"

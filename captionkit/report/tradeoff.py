@@ -7,7 +7,6 @@ __all__ = ['VOICE', 'TRUTH', 'first_of', 'draw_systems', 'plot_tradeoff', 'draw_
 
 # %% ../../nbs/report/tradeoff.ipynb #41f3dd3a
 from collections.abc import Collection
-from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -24,7 +23,7 @@ VOICE = {
     "authorship": "authorship (higher is more like the author)",
     "copied": "copied",
 }
-TRUTH = [["image_rank", "cider"], ["image_top1"]]  # a row of panels each
+TRUTH = ["image_top1", "cider"]
 
 
 def first_of(metrics: list[str], rows: pd.DataFrame) -> str | None:
@@ -34,6 +33,9 @@ def first_of(metrics: list[str], rows: pd.DataFrame) -> str | None:
 def draw_systems(ax: Axes, rows: pd.DataFrame, voice: str, truth: str, systems: list[str]) -> None:
     across = rows[rows["metric"] == voice].set_index("system")
     up = rows[rows["metric"] == truth].set_index("system")
+    true, read = (
+        rows[rows["metric"] == name].set_index("system")["value"] for name in ("nothing_false", "captions_read")
+    )
     for system in across.index.intersection(up.index):
         x, y = across.loc[system], up.loc[system]
         number = systems.index(system)
@@ -42,21 +44,21 @@ def draw_systems(ax: Axes, rows: pd.DataFrame, voice: str, truth: str, systems: 
         ax.vlines(x["value"], y["low"], y["high"], colour, alpha=0.5)
         marker = "osD^vPX<>"[(number - 1) % 9] if number else "*"
         ax.plot(x["value"], y["value"], marker, color=colour, markersize=7 if number else 13, label=system)
+        if read.get(system):
+            count = f"{true[system]:.0f} of {read[system]:.0f}"
+            ax.annotate(count, (x["value"], y["value"]), (5, 4), textcoords="offset points", color=colour, size=8)
     if voice == "detectable":
         ax.axvline(0.5, color="grey", linestyle=":")
-    if truth == "image_rank":
-        ax.axhline(0.5, color="grey", linestyle=":")
     ax.set(xlabel=VOICE[voice], ylabel=truth)
 
 
 def plot_tradeoff(table: pd.DataFrame) -> Figure:
-    "A tidy table with a column of panels for each `dataset` and `style`. Dotted lines are chance."
+    "A tidy table with a panel for each `dataset` and `style`. The dotted line is chance."
     blocks = list(table.groupby(["dataset", "style"], sort=False))
-    truths = [metrics for metrics in TRUTH if first_of(metrics, table)]
-    figure, axes = panels(len(blocks) * len(truths), len(blocks), (3.3 if len(blocks) > 2 else 4.6, 3.1))
+    figure, axes = panels(len(blocks), 2, (4.6, 3.4))
     systems = sorted(table["system"].unique(), key=lambda name: name != "people")  # the first is a black star
-    for ax, (metrics, (names, rows)) in zip(axes, product(truths, blocks)):
-        voice, truth = first_of(list(VOICE), rows), first_of(metrics, rows)
+    for ax, (names, rows) in zip(axes, blocks):
+        voice, truth = first_of(list(VOICE), rows), first_of(TRUTH, rows)
         if voice and truth:
             draw_systems(ax, rows, voice, truth, systems)
         ax.set(title=", ".join(name for name in names if name not in ("", "factual")), visible=bool(voice and truth))

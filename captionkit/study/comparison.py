@@ -29,6 +29,7 @@ from ..runs.captioner import Captioner
 from ..runs.evaluation import evaluate
 from .parameters import shared_settings
 from .people import PEOPLE, people_scores, with_words_alone
+from .readings import reading_counts, stored_readings
 
 # %% ../../nbs/study/comparison.ipynb #9b201ead
 Block: TypeAlias = tuple[str, str]
@@ -147,13 +148,14 @@ class Comparison:
                 ]
 
     def table(self, people: bool = True) -> pd.DataFrame:
-        "Tidy rows: every score with its interval and its difference, each system's `distinct` share, and people's."
+        "Tidy rows: each score with its interval and difference, `distinct`, the captions read, and people's scores."
         tables = []
         for block, systems in self.blocks.items():
             distinct = {name: np.mean([scores.distinct for scores in seeds]) for name, seeds in systems.items()}
             rows = [
                 compare(systems),
                 pd.DataFrame({"system": list(distinct), "metric": "distinct", "value": distinct.values()}),
+                reading_counts(systems, stored_readings()),
             ]
             if people and (own := self.people.get(block)) and (own.measures or own.unavailable):
                 rows.append(own.table().assign(system=PEOPLE))
