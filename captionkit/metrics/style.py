@@ -31,9 +31,8 @@ class StyleClassifier:
         from sklearn.pipeline import make_pipeline
 
         rows, self.style = train[train["style"].isin(["factual", style])], style
-        self.model = make_pipeline(
-            TfidfVectorizer(analyzer=terms), LogisticRegression(C=10, class_weight="balanced", max_iter=1000)
-        )
+        regression = LogisticRegression(C=10, class_weight="balanced", solver="newton-cg", tol=1e-8)
+        self.model = make_pipeline(TfidfVectorizer(analyzer=terms), regression)
         self.model.fit(rows["caption"].tolist(), (rows["style"] == style).to_numpy())
 
     def __call__(self, captions: Iterable[str]) -> np.ndarray:
