@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 from captionkit.data.posts import as_posts
 from captionkit.metrics.authorship import authorship
@@ -16,7 +17,7 @@ from captionkit.metrics.invention import copied, invented
 from captionkit.metrics.mentions import MentionFinder
 from captionkit.metrics.result import Unavailable
 from captionkit.metrics.scores import score
-from captionkit.metrics.style import style_accuracy
+from captionkit.metrics.style import StyleClassifier, style_accuracy
 from captionkit.study.datasets import Dataset, fewer_images
 from captionkit.study.people import people_scores
 
@@ -245,6 +246,16 @@ def test_a_caption_is_judged_by_the_style_that_was_asked_for():
     assert right.reshape(3, 3)[0].tolist() == [1, 0, 0]
     assert right.reshape(3, 3)[:, 0].tolist() == [1, 0, 0]
     assert right.reshape(3, 3).diagonal().tolist() == [1, 1, 1]
+
+
+def test_the_style_classifier_is_fitted_to_convergence():
+    rng = np.random.default_rng(0)
+    styled = rng.random(3000) < 0.2
+    captions = [" ".join(f"w{rank + (own and rank > 3)}" for rank in rng.zipf(1.5, 8) % 300) for own in styled]
+    train = pd.DataFrame({"caption": captions, "style": np.where(styled, "romantic", "factual")})
+    model = StyleClassifier(train, "romantic").model
+    exact = clone(model).set_params(logisticregression__solver="newton-cg", logisticregression__tol=1e-11)
+    assert np.abs(model.predict_proba(captions) - exact.fit(captions, styled).predict_proba(captions)).max() < 1e-3
 
 
 # All of them
