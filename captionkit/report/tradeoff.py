@@ -43,10 +43,10 @@ def draw_systems(ax: Axes, rows: pd.DataFrame, voice: str, truth: str, systems: 
         ax.hlines(y["value"], x["low"], x["high"], colour, alpha=0.5)
         ax.vlines(x["value"], y["low"], y["high"], colour, alpha=0.5)
         marker = "osD^vPX<>"[(number - 1) % 9] if number else "*"
-        ax.plot(x["value"], y["value"], marker, color=colour, markersize=7 if number else 13, label=system)
-        if read.get(system):
-            count = f"{true[system]:.0f} of {read[system]:.0f}"
-            ax.annotate(count, (x["value"], y["value"]), (5, 4), textcoords="offset points", color=colour, size=8)
+        label = f"{system}: {true[system]:.0f} of {read[system]:.0f}" if read.get(system) else system
+        ax.plot(x["value"], y["value"], marker, color=colour, markersize=7 if number else 13, label=label)
+    title = "nothing false,\nmodel-labelled" if read.gt(0).any() else None
+    ax.legend(title=title, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, alignment="left")
     if voice == "detectable":
         ax.axvline(0.5, color="grey", linestyle=":")
     ax.set(xlabel=VOICE[voice], ylabel=truth)
@@ -55,17 +55,13 @@ def draw_systems(ax: Axes, rows: pd.DataFrame, voice: str, truth: str, systems: 
 def plot_tradeoff(table: pd.DataFrame) -> Figure:
     "A tidy table with a panel for each `dataset` and `style`. The dotted line is chance."
     blocks = list(table.groupby(["dataset", "style"], sort=False))
-    figure, axes = panels(len(blocks), 2, (4.6, 3.4))
+    figure, axes = panels(len(blocks), 2, (5.8, 3.4))
     systems = sorted(table["system"].unique(), key=lambda name: name != "people")  # the first is a black star
     for ax, (names, rows) in zip(axes, blocks):
         voice, truth = first_of(list(VOICE), rows), first_of(TRUTH, rows)
         if voice and truth:
             draw_systems(ax, rows, voice, truth, systems)
         ax.set(title=", ".join(name for name in names if name not in ("", "factual")), visible=bool(voice and truth))
-    points = {line.get_label(): line for ax in axes for line in ax.get_legend_handles_labels()[0]}
-    figure.legend(
-        handles=list(points.values()), loc="outside lower center", ncols=min(5, 2 * len(blocks)), frameon=False
-    )
     return figure
 
 # %% ../../nbs/report/tradeoff.ipynb #2f95f558
